@@ -1,0 +1,3 @@
+from pmtl_lightning.cli import main
+
+main()

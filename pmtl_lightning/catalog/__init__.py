@@ -1,0 +1,1 @@
+"""Tables of products: reading, checking and splitting them."""

@@ -1,0 +1,138 @@
+"""The one decoder of photos, for training and for prediction."""
+
+import io
+import os
+import stat
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import xxhash
+from PIL import ExifTags, Image, ImageOps
+
+from pmtl_lightning.catalog.products import URL, Photo
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_PHOTO_BYTES = 64 << 20
+MAX_PHOTO_PIXELS = 64_000_000
+# Pillow also opens formats that start other programs, such as EPS.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+WHITE = (255, 255, 255)
+NOTES = {
+    "photo_missing": "photo missing",
+    "photo_empty": "photo file is empty",
+    "photo_unreadable": "photo is damaged or not an image",
+    "photo_too_large": f"photo is over the limit of {MAX_PHOTO_BYTES >> 20} MiB or {MAX_PHOTO_PIXELS:,} pixels",
+    "photo_url": "photo is a URL, which is not fetched",
+}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PHOTO_PIXELS is the stricter limit
+
+
+class PhotoError(Exception):
+    """Its argument is a key of `NOTES`."""
+
+
+def read_photo(photo: Photo) -> bytes:
+    if isinstance(photo, str):
+        if URL.match(photo):
+            raise PhotoError("photo_url")
+        try:
+            status = Path(photo).stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise PhotoError("photo_missing")
+            if status.st_size > MAX_PHOTO_BYTES:
+                raise PhotoError("photo_too_large")
+            photo = Path(photo).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            raise PhotoError("photo_missing") from None
+        except OSError:
+            raise PhotoError("photo_unreadable") from None
+    if not photo:
+        raise PhotoError("photo_empty")
+    if len(photo) > MAX_PHOTO_BYTES:
+        raise PhotoError("photo_too_large")
+    return photo
+
+
+def decode(encoded: bytes, size: int) -> tuple[np.ndarray, str]:
+    """The upright RGB photo, fitted into a white square, and what had to be converted on the way."""
+    Image.init()
+    try:
+        image: Image.Image = Image.open(io.BytesIO(encoded), formats=[name for name in FORMATS if name in Image.OPEN])
+        if image.width * image.height > MAX_PHOTO_PIXELS:
+            raise Image.DecompressionBombError
+        scale = size / max(image.size)
+        # A JPEG can skip detail while it decodes. Keeping twice the size leaves the last, smooth step to `resize`.
+        image.draft(None, (max(1, round(2 * scale * image.width)), max(1, round(2 * scale * image.height))))
+        converted = "" if image.mode == "RGB" else image.mode
+        if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+            image, converted = ImageOps.exif_transpose(image), converted or "rotated"
+        if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, WHITE), image.convert("RGBA"))
+        scale = size / max(image.size)
+        width, height = max(1, round(scale * image.width)), max(1, round(scale * image.height))
+        image = image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
+    except Image.DecompressionBombError:
+        raise PhotoError("photo_too_large") from None
+    except Exception:  # Pillow's decoders raise many types on damaged files
+        raise PhotoError("photo_unreadable") from None
+    pixels = np.full((size, size, 3), 255, np.uint8)
+    top, left = (size - height) // 2, (size - width) // 2
+    pixels[top : top + height, left : left + width] = np.asarray(image)
+    return pixels, converted
+
+
+@dataclass(slots=True)
+class Decoded:
+    """A product's first readable photo, if it has one, and the failures before it. The digest of none is 0."""
+
+    pixels: np.ndarray | None = None
+    digest: int = 0
+    converted: str = ""
+    failures: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def note(self) -> str:
+        if self.pixels is not None:
+            return "a later photo was used: " + NOTES[self.failures[0][0]] if self.failures else ""
+        return NOTES[self.failures[0][0]] if self.failures else "no photo"
+
+
+def first_readable(photos: Sequence[Photo], size: int) -> Decoded:
+    failures = []
+    for photo in photos:
+        try:
+            encoded = read_photo(photo)
+            pixels, converted = decode(encoded, size)
+        except PhotoError as error:
+            failures.append((error.args[0], photo if isinstance(photo, str) else "bytes in the table"))
+        else:
+            return Decoded(pixels, xxhash.xxh3_64_intdigest(encoded), converted, failures)
+    return Decoded(failures=failures)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(work: Callable[[T], R], items: Iterable[T], chunk: int = 16) -> Iterator[R]:
+    """`map` on all cores, in order, and only a little ahead of its reader. Pillow decodes outside the GIL."""
+    workers, remaining = min(cores(), 32), iter(items)
+    with ThreadPoolExecutor(workers) as pool:
+        pending = []
+        while part := list(islice(remaining, chunk)):
+            pending.append(pool.submit(list, map(work, part)))
+            if len(pending) > workers:
+                yield from pending.pop(0).result()
+        for future in pending:
+            yield from future.result()

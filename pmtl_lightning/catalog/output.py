@@ -1,0 +1,53 @@
+"""Tables that the product writes: CSV that is safe in a spreadsheet, and verbatim Parquet and JSON Lines."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pmtl_lightning.errors import InputError
+from pmtl_lightning.files import replacing
+
+FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)[=+\-@\t\r]")
+PARQUET_GROUP_ROWS = 8192
+
+
+def write_table(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> None:
+    """Stream rows into a file, which appears only when it is whole. The suffix picks the format."""
+    writer = WRITERS.get(path.suffix.lower())
+    if writer is None or path.is_dir():
+        raise InputError(f"Cannot write {path}: name a file that ends in {', '.join(WRITERS)}.")
+    with replacing(path) as draft:
+        writer(draft, columns, rows)
+
+
+def _csv(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        for row in rows:
+            writer.writerow([f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row])
+
+
+def _json_lines(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for row in rows:
+            file.write(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False) + "\n")
+
+
+def _parquet(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    types = {str: pa.string(), float: pa.float64(), int: pa.int64(), bytes: pa.binary()}
+    schema = pa.schema({name: types[kind] for name, kind in columns.items()})
+    remaining = iter(rows)
+    with pq.ParquetWriter(path, schema) as writer:
+        while group := list(islice(remaining, PARQUET_GROUP_ROWS)):
+            writer.write_table(pa.table([list(column) for column in zip(*group, strict=True)], schema=schema))
+
+
+WRITERS = {".csv": _csv, ".parquet": _parquet, ".jsonl": _json_lines}

@@ -1,0 +1,222 @@
+"""A table's rows as products, through a mapping of its columns."""
+
+import io
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, plain_name
+from pmtl_lightning.catalog.text import clean
+from pmtl_lightning.config import Columns
+from pmtl_lightning.errors import InputError
+from pmtl_lightning.taxonomy import MAX_DEPTH, Node
+
+Photo = str | bytes
+
+STANDARD = Columns()
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+LEVEL_SEPARATOR = re.compile(r"->|>>|>|&gt;")
+PHOTO_SEPARATOR = re.compile(r"[,;|\n]")
+URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+
+@dataclass(slots=True)
+class Product:
+    """One row. Its texts are as the table has them; `texts` cleans them."""
+
+    line: int
+    id: str
+    title: str = ""
+    details: tuple[str, ...] = ()
+    photos: tuple[Photo, ...] = ()
+    label: Node = ()
+    group: str = ""
+    split: str = ""
+    flaws: list[str] = field(default_factory=list)
+
+    @property
+    def malformed(self) -> bool:
+        return "too_many_fields" in self.flaws
+
+    def texts(self) -> tuple[str, str]:
+        """The title, and the rest of the text, as models read them."""
+        return clean(self.title), clean(" ".join(self.details))
+
+
+def cell_text(cell: Any) -> str:
+    """Only an empty cell is missing. A whole number that a spreadsheet or a DataFrame made a float has no `.0`."""
+    if isinstance(cell, str):
+        return cell.strip()
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    if isinstance(cell, list | tuple):
+        return " ".join(map(cell_text, cell))
+    return cell.decode(errors="replace").strip() if isinstance(cell, bytes) else str(cell)
+
+
+@lru_cache(maxsize=1 << 16)
+def split_path(text: str, separator: str | None = None) -> Node:
+    names = text.split(separator) if separator else LEVEL_SEPARATOR.split(text)
+    names = [unicodedata.normalize("NFC", name.strip()) for name in names]
+    return tuple(names[1:] if not names[0] else names)
+
+
+def split_photos(cell: Any, locate: Callable[[str], str]) -> list[Photo]:
+    """The photos in one cell. `locate` turns a name into a path."""
+    if isinstance(cell, bytes | bytearray):
+        return [bytes(cell)] if cell else []
+    if isinstance(cell, dict):  # as Hugging Face data sets store an image
+        return split_photos(cell.get("bytes") or cell.get("path"), locate)
+    if isinstance(cell, list | tuple):
+        return [photo for item in cell for photo in split_photos(item, locate)]
+    if hasattr(cell, "getexif"):  # a Pillow image, from Python
+        encoded = io.BytesIO()
+        cell.save(encoded, "TIFF" if cell.mode == "CMYK" else "PNG", exif=cell.getexif())
+        return [encoded.getvalue()]
+    text = cell_text(cell)
+    names = [text]
+    if PHOTO_SEPARATOR.search(text) and not os.path.isfile(locate(text)):  # noqa: PTH113 - Path's raises on long names
+        names = [name.strip() for name in PHOTO_SEPARATOR.split(text)]
+        if URL.match(text):  # URLs have commas of their own
+            names = [name for name in names if URL.match(name)]
+    return [name if URL.match(name) else locate(name) for name in names if name]
+
+
+def named_columns(columns: Columns) -> list[str]:
+    """Every column name that a table read through this mapping may have."""
+    names = [columns.id, columns.title, columns.description, columns.group, columns.split, *columns.text]
+    names += columns.category + [name for image in columns.image for name in PLACEHOLDER.findall(image) or [image]]
+    return [name for name in names if name] + (named_columns(STANDARD) if columns != STANDARD else [])
+
+
+def open_products(path: Path, columns: Columns) -> Table:
+    return open_table(path, named_columns(columns))
+
+
+class ProductReader:
+    """Streams a table's products. With `labels` off, the category, group and split columns are never looked at.
+
+    Where a table lacks a mapped column but has the standard one, that is used. In training (`strict`), a column that
+    the config names must exist; a model that predicts makes do with what is there.
+    """
+
+    def __init__(self, table: Table, columns: Columns, *, labels: bool, strict: bool = False) -> None:
+        self.table, self.separator, self.strict = table, columns.separator, strict
+        self.positions: dict[str, list[int]] = {}
+        for position, name in enumerate(table.header):
+            self.positions.setdefault(plain_name(name), []).append(position)
+        self.id = self._locate("id", columns.id)
+        self.title = self._locate("title", columns.title)
+        self.details = self._locate("text", *columns.text) + self._locate("description", columns.description)
+        self.images = self._image_templates(columns.image)
+        self.category = self._locate("category", *columns.category) if labels else []
+        self.group = self._locate("group", columns.group) if labels else []
+        self.split = self._locate("split", columns.split) if labels else []
+        if not (self.title or self.details or self.images):
+            raise self.lacks("'title' or 'image'")
+        if labels and not self.category:
+            raise self.lacks(" or ".join(f"'{name}'" for name in columns.category or ["category"]))
+        if not columns.category or any(plain_name(name) not in self.positions for name in columns.category):
+            self.separator = None  # the standard column stands in, and it has the standard separator
+
+    def lacks(self, names: str) -> InputError:
+        present = ", ".join(name for name in self.table.header if name)
+        return InputError(
+            f"There is no column {names} in {self.table.name}. Its columns are: {present}. "
+            "`pmtl-stage init TABLE` proposes a mapping for other names."
+        )
+
+    def _locate(self, role: str, *wanted: str | None) -> list[int]:
+        names = [name for name in wanted if name]
+        missing = [name for name in names if plain_name(name) not in self.positions]
+        if missing and role != "text" and role in self.positions:
+            names = [role]
+        elif missing and missing != [role] and (self.strict or role == "category"):
+            raise self.lacks(f"'{missing[0]}'")
+        found = [self.positions[plain_name(name)] for name in names if plain_name(name) in self.positions]
+        for positions in found:
+            if len(positions) > 1:
+                name = self.table.header[positions[0]]
+                raise InputError(f"{self.table.name} has {len(positions)} columns named '{name}'. Rename all but one.")
+        return [positions[0] for positions in found]
+
+    def _image_templates(self, images: Sequence[str]) -> list[tuple[list[str], list[int]]]:
+        """For each source of photos, the literal parts of its template and the columns that go between them."""
+        templates = []
+        for image in images:
+            parts = PLACEHOLDER.split(image) if PLACEHOLDER.search(image) else ["", image, ""]
+            literals, names = parts[::2], parts[1::2]
+            # A template made from other columns is for tables that have no column of photos.
+            made_up = any(literals) and "image" in self.positions and "image" not in map(plain_name, names)
+            if made_up or any(plain_name(name) not in self.positions for name in names):
+                if "image" in self.positions:
+                    return [(["", ""], self._locate("image", "image"))]
+                self._locate("image", *names)
+            else:
+                templates.append((literals, self._locate("image", *names)))
+        return templates
+
+    def __iter__(self) -> Iterator[Product]:
+        width = len(self.table.header)
+        for number, (line, cells) in enumerate(self.table.rows(), 1):
+            if len(cells) > width:
+                # Any field but the first may have been shifted.
+                row_id = cell_text(cells[0]) if self.id == [0] else "" if self.id else str(number)
+                yield Product(line, row_id, flaws=["too_many_fields"])
+            elif len(cells) < width:
+                yield self._product(number, line, [*cells, *[""] * (width - len(cells))], ["too_few_fields"])
+            else:
+                yield self._product(number, line, cells, [])
+
+    def _product(self, number: int, line: int, cells: Sequence[Any], flaws: list[str]) -> Product:
+        def text(positions: list[int]) -> str:
+            value = cell_text(cells[positions[0]]) if positions else ""
+            if len(value) > MAX_FIELD_CHARACTERS:
+                limit = f"over the limit of {MAX_FIELD_CHARACTERS:,} characters"
+                raise InputError(f"{self.table.name}, line {line}: '{self.table.header[positions[0]]}' is {limit}.")
+            return value
+
+        return Product(
+            line,
+            text(self.id) if self.id else str(number),
+            text(self.title),
+            tuple(text([position]) for position in self.details),
+            tuple(photo for template in self.images for photo in self._photos(*template, cells)),
+            self._label(line, cells, flaws) if self.category else (),
+            text(self.group),
+            text(self.split),
+            flaws,
+        )
+
+    def _photos(self, literals: list[str], positions: list[int], cells: Sequence[Any]) -> list[Photo]:
+        leading = [cell_text(cells[position]) for position in positions[:-1]]
+        prefix = "".join(literal + value for literal, value in zip(literals, [*leading, ""], strict=False))
+
+        def locate(name: str) -> str:
+            path = prefix + name + literals[-1]
+            return path if URL.match(path) else os.path.join(self.table.folder, path.replace("\\", "/"))  # noqa: PTH118
+
+        return split_photos(cells[positions[-1]], locate)
+
+    def _label(self, line: int, cells: Sequence[Any], flaws: list[str]) -> Node:
+        values = [cells[position] for position in self.category]
+        if len(values) == 1 and not isinstance(values[0], list | tuple):
+            names = split_path(cell_text(values[0]), self.separator)
+        else:
+            levels = values[0] if len(values) == 1 else values
+            names = tuple(unicodedata.normalize("NFC", cell_text(level)) for level in levels)
+        if "" in names:
+            if any(names[names.index("") :]):
+                flaws.append("gap_in_path")
+            names = names[: names.index("")]
+        if len(names) > MAX_DEPTH:
+            raise InputError(f"{self.table.name}, line {line}: {len(names)} levels are over the limit of {MAX_DEPTH}.")
+        return names

@@ -1,0 +1,46 @@
+"""The files that a catalog was read from, so that a later command can tell quickly that none has changed."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from pmtl_lightning.config import Data
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)  # noqa: PTH116 - a Path for each photo would double the time
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@dataclass
+class Sources:
+    """A changed stamp proves nothing: it only means that the content has to be read and compared."""
+
+    stamps: dict[str, str] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_table(cls, data: Data) -> Self:
+        sources = cls()
+        sources.watch(str(path) for path in (data.table, data.taxonomy) if path)
+        if data.table and data.table.is_dir():
+            sources.watch(map(str, data.table.rglob("*")))
+        return sources
+
+    def watch(self, paths: Iterable[str]) -> None:
+        """Call this before reading the files, so that a write during the read shows later."""
+        self.stamps.update((path, _stamp(path)) for path in paths)
+
+    def unchanged(self) -> bool:
+        if any(_stamp(path) != stamp for path, stamp in self.stamps.items()):
+            return False
+        if not self.unreadable:
+            return True
+        from pmtl_lightning.catalog.images import first_readable
+
+        # A read that failed may have been a passing fault of the storage.
+        return first_readable(self.unreadable, size=1).pixels is None

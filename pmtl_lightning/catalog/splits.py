@@ -1,0 +1,98 @@
+"""Seeded splits, stratified by leaf, that keep duplicates together."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+from pmtl_lightning.taxonomy import Node
+
+TRAIN, FUSION_TRAIN, FUSION_DEV, TEST = "train", "fusion-train", "fusion-dev", "test"
+HELD_OUT = (FUSION_TRAIN, FUSION_DEV)
+FOLDS = 5
+NO_FOLD = -1
+
+
+def placeholders(keys: Sequence[Hashable], labels: Sequence[Node]) -> set[Hashable]:
+    """Titles or photos that say nothing of a product: very many rows share them, or many unrelated rows do."""
+    rows: dict[Hashable, list[Node]] = defaultdict(list)
+    for key, label in zip(keys, labels, strict=True):
+        if key:
+            rows[key].append(label)
+    very_many = max(100, len(keys) // 100)
+    return {key for key, own in rows.items() if len(own) > very_many or (len(own) > 20 and len(set(own)) > 5)}
+
+
+def link(count: int, *links: Sequence[Hashable]) -> list[int]:
+    """For each row, the first row of its cluster. Rows that share a non-empty key in any of `links` are one cluster."""
+    first = list(range(count))
+
+    def find(row: int) -> int:
+        while first[row] != row:
+            first[row] = first[first[row]]
+            row = first[row]
+        return row
+
+    for keys in links:
+        seen: dict[Hashable, int] = {}
+        for row, key in enumerate(keys):
+            if key:
+                low, high = sorted((find(seen.setdefault(key, row)), find(row)))
+                first[high] = low
+    return [find(row) for row in range(count)]
+
+
+def deal(rows: Sequence[int], labels: Sequence[Node], clusters: Sequence[int], hands: int, seed: int) -> dict[int, int]:
+    """Deal whole clusters into equal hands, each with its share of every label."""
+    members: dict[int, list[int]] = defaultdict(list)
+    for row in rows:
+        members[clusters[row]].append(row)
+    chance = random.Random(seed)
+    piles = list(members.values())
+    chance.shuffle(piles)
+    piles.sort(key=len, reverse=True)  # the small ones come last, to even things out
+    sizes = [0] * hands
+    of_label: dict[Node, list[int]] = defaultdict(lambda: [0] * hands)
+    hand_of = {}
+    for pile in piles:
+        held = of_label[Counter(labels[row] for row in pile).most_common(1)[0][0]]
+        hand = min(range(hands), key=lambda hand: (held[hand], sizes[hand], -hand))
+        sizes[hand] += len(pile)
+        for row in pile:
+            of_label[labels[row]][hand] += 1
+            hand_of[row] = hand
+    return hand_of
+
+
+def split_rows(
+    labels: Sequence[Node], clusters: Sequence[int], given: Sequence[str], seed: int
+) -> tuple[list[str], list[int]]:
+    """Each row's side and fold. Fold 0 is the held-out fifth, and test rows have no fold.
+
+    `given` is the user's own split: `train`, `dev`, `test` or empty.
+    """
+    # A row that the user left open follows its duplicates.
+    chosen = {clusters[row]: side for side in ("train", "dev", "test") for row, own in enumerate(given) if own == side}
+    given = [own or chosen.get(clusters[row], "train") for row, own in enumerate(given)]
+    open_rows = [row for row, side in enumerate(given) if side == "train"]
+    folds = [0 if side == "dev" else NO_FOLD for side in given]
+    first = int("dev" in given)
+    for row, hand in deal(open_rows, labels, clusters, FOLDS - first, seed).items():
+        folds[row] = hand + first
+
+    taught = {labels[row] for row in open_rows if folds[row]}
+    held: dict[int, list[int]] = defaultdict(list)
+    for row in open_rows:
+        if not folds[row]:
+            held[clusters[row]].append(row)
+    for turn, pile in enumerate(held.values()):
+        if any(labels[row] not in taught for row in pile):
+            for row in pile:
+                folds[row] = 1 + turn % (FOLDS - 1)
+                taught.add(labels[row])
+
+    hands = deal([row for row, fold in enumerate(folds) if fold == 0], labels, clusters, FOLDS, seed)
+    sides = [
+        TEST if fold == NO_FOLD else TRAIN if fold else FUSION_TRAIN if hands[row] else FUSION_DEV
+        for row, fold in enumerate(folds)
+    ]
+    return sides, folds

@@ -1,0 +1,274 @@
+"""One pass over a whole catalog: its usable rows, its taxonomy, its split and its dirt."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from pmtl_lightning.catalog import splits
+from pmtl_lightning.catalog.findings import KINDS, Finding
+from pmtl_lightning.catalog.products import URL, Product, ProductReader, open_products
+from pmtl_lightning.catalog.sources import Sources
+from pmtl_lightning.catalog.tables import table_of_records
+from pmtl_lightning.catalog.taxonomy_files import read_taxonomy
+from pmtl_lightning.catalog.text import has_html
+from pmtl_lightning.config import Columns, Data, Modality
+from pmtl_lightning.errors import InputError
+from pmtl_lightning.files import digest
+from pmtl_lightning.progress import tracked
+from pmtl_lightning.taxonomy import Node, Taxonomy, commonest_spellings, node_key, show
+
+SIDES = {"": "", "train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
+FILE_FAILURES = {"photo_missing", "photo_empty", "photo_unreadable", "photo_too_large"}
+CHECK_SIZE = 16
+EXAMPLES = 5
+
+
+class Row(NamedTuple):
+    """A usable row. `number` counts all of the table's rows from 0, and `photo` is a digest, or 0 for none."""
+
+    number: int
+    id: str
+    title: str
+    details: str
+    photo: int
+    label: Node
+    side: str = ""
+    fold: int = splits.NO_FOLD
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`blockers` say why the catalog cannot be trained on."""
+
+    table_rows: int
+    rows: list[Row]
+    taxonomy: Taxonomy
+    findings: list[Finding]
+    blockers: list[str]
+    sources: Sources
+
+    def digest(self) -> str:
+        state = xxhash.xxh3_128(digest(self.taxonomy.to_json()).encode())
+        for start in range(0, len(self.rows), 4096):
+            state.update(digest(self.rows[start : start + 4096]).encode())
+        return state.hexdigest()
+
+    def modalities(self) -> list[Modality]:
+        taught = [row for row in self.rows if row.side == splits.TRAIN]
+        modalities: list[Modality] = []
+        if any(row.title or row.details for row in taught):
+            modalities.append("text")
+        if any(row.photo for row in taught):
+            modalities.append("image")
+        return modalities
+
+    def summary(self) -> dict[str, Any]:
+        by_kind: dict[str, list[Finding]] = defaultdict(list)
+        for finding in self.findings:
+            by_kind[finding.kind].append(finding)
+        return {
+            "rows": self.table_rows,
+            "usable_rows": len(self.rows),
+            "modalities": self.modalities(),
+            "nodes_by_level": self.taxonomy.level_sizes(),
+            "leaves": len(self.taxonomy.leaves),
+            "split": dict(sorted(Counter(row.side for row in self.rows).items(), key=lambda side: -side[1])),
+            "findings": [
+                {
+                    "kind": kind,
+                    "count": len(by_kind[kind]),
+                    "meaning": meaning,
+                    "examples": [{"line": f.line, "id": f.id, "detail": f.detail} for f in by_kind[kind][:EXAMPLES]],
+                }
+                for kind, meaning in KINDS.items()
+                if kind in by_kind
+            ],
+            "errors": self.blockers,
+        }
+
+
+def training_products(data: Data) -> ProductReader:
+    if data.table:
+        return ProductReader(open_products(data.table, data.columns), data.columns, labels=True, strict=True)
+    if data.generated:
+        from pmtl_lightning.catalog.generated import generated_records
+
+        return ProductReader(table_of_records(generated_records(), "the generated catalog"), Columns(), labels=True)
+    raise InputError("No catalog is named. Add `--data TABLE`, or `-c tiny` to try a generated one.")
+
+
+def survey(data: Data, seed: int, *, open_photos: bool = True) -> Survey:
+    """With `open_photos` off, every photo that is not a URL is taken to be readable."""
+    return _Surveyor(data, open_photos).run(seed)
+
+
+class _Surveyor:
+    def __init__(self, data: Data, open_photos: bool) -> None:
+        self.data, self.open_photos = data, open_photos
+        self.sources = Sources.of_table(data)
+        self.reader = training_products(data)
+        self.known = read_taxonomy(data.taxonomy) if data.taxonomy else None
+        self.findings = [Finding("above_header", line, "") for line in self.reader.table.lines_above_header]
+        self.blockers: list[str] = []
+        self.products: list[Product] = []
+        self.photo_files = 0
+
+    def note(self, kind: str, product: Product, detail: str = "") -> None:
+        self.findings.append(Finding(kind, product.line, product.id, detail))
+
+    def run(self, seed: int) -> Survey:
+        photos = list(tracked(self._read(), "Reading the catalog"))
+        self._check_ids()
+        self._check_failed_photos()
+        rows = self._split(self._respelled(self._usable(photos)), seed)
+        taught = [row.label for row in rows if row.side == splits.TRAIN]
+        taxonomy = Taxonomy(taught, self.known.ids if self.known else None)
+        self._check_labels(rows, taxonomy)
+        self.findings.sort(key=lambda finding: finding.line)
+        return Survey(len(self.products), rows, taxonomy, self.findings, self.blockers, self.sources)
+
+    def _read(self) -> Iterator[int]:
+        """Fill `products`, and yield the digest of each one's photo. Photos are not kept, since they may be bytes."""
+        for product, photo in self._with_photos():
+            if len(product.photos) > 1:
+                self.note("several_photos", product, f"{len(product.photos)} photos")
+            self.products.append(replace(product, photos=("",) * bool(product.photos)))
+            yield photo
+
+    def _with_photos(self) -> Iterator[tuple[Product, int]]:
+        if not (self.open_photos and self.reader.images):
+            for number, product in enumerate(self.reader, 1):
+                yield (
+                    product,
+                    number * any(isinstance(photo, bytes) or not URL.match(photo) for photo in product.photos),
+                )
+            return
+        from pmtl_lightning.catalog.images import first_readable, in_threads
+
+        def watched(product: Product) -> Product:
+            self.sources.watch(photo for photo in product.photos if isinstance(photo, str) and not URL.match(photo))
+            return product
+
+        products = map(watched, self.reader)
+        for product, decoded in in_threads(
+            lambda product: (product, first_readable(product.photos, CHECK_SIZE)), products
+        ):
+            for kind, photo in decoded.failures:
+                self.note(kind, product, photo)
+                self.photo_files += kind in FILE_FAILURES
+                if kind == "photo_unreadable":
+                    self.sources.unreadable.append(photo)
+            if decoded.converted:
+                self.note("photo_converted", product, decoded.converted)
+            self.photo_files += bool(decoded.digest)
+            yield product, decoded.digest
+
+    def _check_ids(self) -> None:
+        lines: dict[str, int] = {}
+        repeated = []
+        for product in self.products:
+            if product.id and lines.setdefault(product.id, product.line) != product.line:
+                self.note("repeated_id", product, f"first on line {lines[product.id]}")
+                repeated.append(product.id)
+        if repeated:
+            some = ", ".join(list(dict.fromkeys(repeated))[:EXAMPLES])
+            self.blockers.append(
+                f"{len(repeated):,} rows repeat an id, among them: {some}. Give each row its own id, "
+                "or map that column as `group` if it names an item with several rows."
+            )
+
+    def _check_failed_photos(self) -> None:
+        failed = [finding for finding in self.findings if finding.kind in FILE_FAILURES]
+        if len(failed) > self.data.max_failed_photos * self.photo_files:
+            first = failed[0]
+            self.blockers.append(
+                f"{len(failed):,} of {self.photo_files:,} photo files fail, which is over the limit of "
+                f"{self.data.max_failed_photos:.0%} (data.max_failed_photos). The first is {first.detail} "
+                f"({first.kind.removeprefix('photo_').replace('_', ' ')}, line {first.line}). "
+                "A photo's path is absolute, or relative to the table."
+            )
+
+    def _usable(self, photos: Sequence[int]) -> list[Row]:
+        any_titles = any(product.title for product in self.products)
+        any_photos = any(product.photos for product in self.products)
+        rows = []
+        for number, (product, photo) in enumerate(zip(self.products, photos, strict=True)):
+            for flaw in product.flaws:
+                self.note(flaw, product)
+            if product.malformed:
+                continue
+            title, details = product.texts()
+            if any(map(has_html, (product.title, *product.details))):
+                self.note("html", product)
+            if any_titles and not title:
+                self.note("no_title", product)
+            if any_photos and not product.photos:
+                self.note("no_photo", product)
+            label = self.known.respell(product.label) if self.known else product.label
+            if not label:
+                self.note("no_category", product)
+            elif self.known and label not in self.known.spans:
+                self.note("not_in_taxonomy", product, show(label))
+            elif not (title or details or photo):
+                self.note("no_content", product)
+            else:
+                rows.append(Row(number, product.id, title, details, photo, label))
+        return rows
+
+    def _respelled(self, rows: list[Row]) -> list[Row]:
+        spelling = commonest_spellings(Counter(row.label for row in rows))
+        for index, row in enumerate(rows):
+            if (label := spelling[node_key(row.label)]) != row.label:
+                self.note("respelled", self.products[row.number], f"{show(row.label)} is now {show(label)}")
+                rows[index] = row._replace(label=label)
+        return rows
+
+    def _split(self, rows: list[Row], seed: int) -> list[Row]:
+        products = [self.products[row.number] for row in rows]
+        if odd := next((product for product in products if product.split.casefold() not in SIDES), None):
+            self.blockers.append(
+                f"Line {odd.line}: the split is '{odd.split}', and must be train, dev, test or empty. "
+                "If that column means something else, set data.columns.split to null."
+            )
+        labels = [row.label for row in rows]
+        titles, photos = [row.title.casefold() for row in rows], [row.photo for row in rows]
+        links: list[Sequence[Any]] = [[product.group for product in products]]
+        for what, keys in (("title", titles), ("photo", photos)):
+            common = splits.placeholders(keys, labels)
+            links.append([None if key in common else key for key in keys])
+            for product, key in zip(products, keys, strict=True):
+                if key in common:
+                    self.note("placeholder", product, what)
+        clusters = splits.link(len(rows), *links)
+        given = [SIDES.get(product.split.casefold(), "") for product in products]
+        sides, folds = splits.split_rows(labels, clusters, given, seed)
+        cluster_sides: dict[int, set[str]] = defaultdict(set)
+        for cluster, side in zip(clusters, sides, strict=True):
+            cluster_sides[cluster].add(side)
+        for product, cluster, side in zip(products, clusters, sides, strict=True):
+            if side != splits.TRAIN and len(cluster_sides[cluster]) > 1:
+                self.note("duplicate_across_splits", product, side)
+        return [row._replace(side=side, fold=fold) for row, side, fold in zip(rows, sides, folds, strict=True)]
+
+    def _check_labels(self, rows: list[Row], taxonomy: Taxonomy) -> None:
+        counts = Counter(row.label for row in rows)
+        for row in rows:
+            product = self.products[row.number]
+            if row.label not in taxonomy.spans:
+                self.note("unseen_category", product, show(row.label))
+            elif row.label not in taxonomy.leaf_index:
+                self.note("inner_category", product, show(row.label))
+            elif counts[row.label] == 1 and row.side == splits.TRAIN:
+                self.note("single_row_leaf", product, show(row.label))
+        if not self.products:
+            self.blockers.append(f"There are no rows below the header of {Path(self.reader.table.name).name}.")
+        elif len(taxonomy.leaves) < 2:
+            causes = Counter(finding.kind for finding in self.findings if KINDS[finding.kind].endswith("left out"))
+            self.blockers.append(
+                f"Training needs rows in at least 2 categories, and there are training rows in {len(taxonomy.leaves)}."
+                + "".join(f" {count:,} {KINDS[kind]}." for kind, count in causes.items())
+            )

@@ -1,0 +1,152 @@
+"""The `pmtl-stage` command: results on stdout, progress on stderr."""
+
+import io
+import json
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import pmtl_lightning as api
+from pmtl_lightning import terminal
+from pmtl_lightning.errors import InputError, printable
+
+app = typer.Typer(
+    help="Sort retail products into a taxonomy. To try it: pmtl-stage run level2 -c tiny",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Stage = Annotated[str | None, Argument(help="The target, such as level2. By default, the recipe's best model.")]
+Table = Annotated[Path, Argument(help="CSV, TSV, xlsx, Parquet, JSON Lines, or a folder tree of photos.")]
+Model = Annotated[Path, Argument(help="A run folder, or one stage's folder in it.")]
+Data = Annotated[Path | None, Option(metavar="TABLE", help="The catalog to train on.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. By default, runs/RECIPE.")]
+Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="The method, such as default or pmtl.")]
+Configs = Annotated[list[str] | None, Option("--config", "-c", metavar="NAME|FILE", help="Settings. Later ones win.")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting: stages.level2.epochs=5.")]
+Devices = Annotated[int | None, Option(metavar="N", help="GPUs, or CPU processes, on each node.")]
+Force = Annotated[bool, Option("--force", help="Build stale stages again.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _layers(configs: list[str] | None, sets: list[str] | None) -> dict[str, Any]:
+    from pmtl_lightning.recipes import parse_assignments
+
+    return {"configs": configs or [], "settings": parse_assignments(sets or [])}
+
+
+def _print_json(value: object) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def _suggest(*words: object) -> None:
+    print(f"\nNext: pmtl-stage {printable(shlex.join(map(str, words)))}")
+
+
+@app.command()
+def run(
+    stage: Stage = None,
+    data: Data = None,
+    out: Out = None,
+    recipe: Recipe = None,
+    configs: Configs = None,
+    sets: Sets = None,
+    devices: Devices = None,
+    force: Force = False,
+) -> None:
+    """Train a stage and all that it needs. Skips what is done, and resumes what was cut off."""
+    from pmtl_lightning.pipeline.prepare import FINDINGS_FILE, GENERATED_FILE
+
+    result = api.run(stage, data=data, out=out, recipe=recipe, devices=devices, force=force, **_layers(configs, sets))
+    if os.environ.get("RANK", "0") != "0":
+        return
+    terminal.show_run(result)
+    prepared = result.folder / "prepare"
+    if result.catalog["findings"]:
+        print(f"The rows behind each finding are in {prepared / FINDINGS_FILE}.")
+    if result.metrics:
+        generated = prepared / GENERATED_FILE
+        _suggest("predict", result.model, generated if generated.exists() else "TABLE", "-o", "predictions.csv")
+
+
+@app.command()
+def plan(
+    stage: Stage = None,
+    data: Data = None,
+    out: Out = None,
+    recipe: Recipe = None,
+    configs: Configs = None,
+    sets: Sets = None,
+    devices: Devices = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Show what `run` would do with the same options, and why."""
+    statuses = api.plan(
+        stage, data=data, out=out, recipe=recipe, devices=devices, force=force, **_layers(configs, sets)
+    )
+    (_print_json if as_json else terminal.show_plan)(statuses)
+
+
+@app.command()
+def init(table: Table, force: Annotated[bool, Option("--force", help="Replace pmtl.yaml.")] = False) -> None:
+    """Propose which column holds what, and write it to pmtl.yaml."""
+    terminal.show_columns(api.init(table, force=force))
+    print("Wrote pmtl.yaml. Edit it if a column is wrong.\n")
+    terminal.show_catalog(summary := api.check(table), examples=True)
+    for error in summary["errors"]:
+        print(f"Before training: {printable(error)}")
+    _suggest(*(["check", table] if summary["errors"] else ["run"]))
+
+
+@app.command()
+def check(table: Table, configs: Configs = None, sets: Sets = None, as_json: Json = False) -> None:
+    """Report what is wrong with a table. Fails only if it cannot be trained on."""
+    summary = api.check(table, **_layers(configs, sets))
+    if as_json:
+        _print_json(summary)
+    else:
+        if summary["proposed_columns"]:
+            print("The columns have other names. They were read as `pmtl-stage init` would map them:\n")
+            terminal.show_columns(summary["proposed_columns"])
+        terminal.show_catalog(summary, examples=True)
+    if summary["errors"]:
+        raise InputError(" ".join(summary["errors"]))
+
+
+@app.command()
+def evaluate(model: Model, table: Table, as_json: Json = False) -> None:
+    """Measure a model on a labelled table."""
+    (_print_json if as_json else terminal.show_metrics)(api.evaluate(model, table))
+
+
+@app.command()
+def predict(
+    model: Model,
+    table: Table,
+    out: Annotated[Path, Option("--out", "-o", metavar="OUT", help="A .csv, .parquet or .jsonl file.")],
+) -> None:
+    """Write a category and a confidence for each row of a table."""
+    notes = api.predict(model, table, out)
+    print(f"Wrote {sum(notes.values()):,} rows to {out}.")
+    terminal.show_notes(notes)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not fail on a category's name
+    try:
+        app(prog_name="pmtl-stage")
+    except (InputError, OSError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,38 @@
+"""A model's metrics on a labelled table."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from pmtl_lightning.catalog.products import Product
+from pmtl_lightning.errors import InputError
+from pmtl_lightning.evaluation.metrics import judge, summarise
+from pmtl_lightning.evaluation.seen import Seen
+from pmtl_lightning.model.model import Model, Rows
+
+
+def evaluate(model: Model, rows: Rows) -> dict[str, Any]:
+    left_out: Counter[str] = Counter()
+
+    def labelled() -> Iterator[Product]:
+        for product in model.read(rows, labels=True):
+            if product.label:
+                yield product
+            else:
+                left_out["row has more fields than the header" if product.malformed else "no category"] += 1
+
+    seen, rows_seen, outcomes = Seen(model.folder), 0, []
+    notes: Counter[str] = Counter()
+    for batch, scores in model.scored(labelled(), "Evaluating"):
+        outcomes += judge(scores, [model.taxonomy.respell(product.label) for product in batch.products], model.taxonomy)
+        notes.update(filter(None, map(batch.note, range(len(batch.products)))))
+        rows_seen += seen.count(batch)
+    if not outcomes:
+        raise InputError("No row has a category, so there is nothing to evaluate. `predict` needs no labels.")
+    metrics = summarise(outcomes, model.taxonomy)
+    return {
+        "rows": len(outcomes),
+        "rows_seen_in_training": rows_seen,
+        "rows_left_out": dict(left_out),
+        "notes": dict(notes),
+    } | metrics

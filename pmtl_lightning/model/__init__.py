@@ -1,0 +1,1 @@
+"""The loadable model: its folder, its scores and their decoding."""

@@ -1,0 +1,115 @@
+"""A trained model, and the one way to predict with it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import torch
+
+from pmtl_lightning.catalog.products import Product, ProductReader, open_products
+from pmtl_lightning.catalog.tables import table_of_records
+from pmtl_lightning.config import Columns
+from pmtl_lightning.files import read_versioned, write_json
+from pmtl_lightning.model import chain
+from pmtl_lightning.model.decoding import best_paths
+from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT, find_model
+from pmtl_lightning.model.scorer import Batch, Scorer, Scores
+from pmtl_lightning.progress import Progress
+from pmtl_lightning.taxonomy import Taxonomy, show
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Rows: TypeAlias = "str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]"
+
+SCORERS = {chain.KIND: chain.ChainScorer}
+BATCH_ROWS = 32
+CONFIDENCE_DIGITS = 6
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What `model.json` holds. `scorer` is the description that the model's kind wrote."""
+
+    taxonomy: Taxonomy
+    columns: Columns
+    scorer: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        stored = {"scorer": self.scorer, "columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}
+        write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, **stored})
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        stored = read_versioned(folder / MODEL_FILE, MODEL_FORMAT)
+        return cls(Taxonomy.from_json(stored["taxonomy"]), Columns.model_validate(stored["columns"]), stored["scorer"])
+
+
+class Model:
+    def __init__(self, path: str | PathLike[str], device: str | torch.device | None = None) -> None:
+        self.folder = find_model(Path(path))
+        manifest = Manifest.load(self.folder)
+        self.taxonomy, self.columns = manifest.taxonomy, manifest.columns
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
+            self.scorer: Scorer = SCORERS[manifest.scorer["kind"]](self.folder, manifest.scorer, self.taxonomy, device)
+
+    @property
+    def output_columns(self) -> dict[str, type]:
+        ids = {"category_id": str} if self.taxonomy.ids else {}
+        return {"id": str, "category": str, "confidence": float, "note": str, **ids}
+
+    def predict(self, rows: Rows) -> "pd.DataFrame":
+        """One answer for each row of a DataFrame, a list of dicts or a table file, in the same order."""
+        import pandas as pd
+
+        answers = list(self.answers(self.read(rows, labels=False)))
+        index = rows.index if isinstance(rows, pd.DataFrame) else None
+        return pd.DataFrame(answers, columns=list(self.output_columns), index=index).astype({"confidence": float})
+
+    def read(self, rows: Rows, *, labels: bool) -> Iterable[Product]:
+        if isinstance(rows, str | PathLike):
+            table = open_products(Path(rows), self.columns)
+        elif records := _records(rows):
+            table = table_of_records(records)
+        else:
+            return []
+        reader = ProductReader(table, self.columns, labels=labels)
+        if self.scorer.reads == {"image"} and not reader.images and isinstance(rows, str | PathLike):
+            raise reader.lacks("'image', which is all that this model reads,")
+        return reader
+
+    def scored(self, products: Iterable[Product], label: str) -> Iterator[tuple[Batch, Scores]]:
+        remaining = iter(products)
+        with Progress(label) as progress:
+            while some := list(islice(remaining, BATCH_ROWS)):
+                batch = Batch(some)
+                # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
+                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                    scores = self.scorer(batch)
+                yield batch, scores
+                progress.advance(len(some))
+
+    def answers(self, products: Iterable[Product]) -> Iterator[tuple[Any, ...]]:
+        """A stream of rows under `output_columns`. An unscored row has no category and no confidence."""
+        width = len(self.output_columns)
+        for batch, scores in self.scored(products, "Predicting"):
+            decoded = zip(best_paths(scores.log_probs, self.taxonomy), scores.scored.tolist(), strict=True)
+            for row, ((path, chance), scored) in enumerate(decoded):
+                category, confidence = (show(path), round(chance, CONFIDENCE_DIGITS)) if scored else ("", None)
+                category_id = self.taxonomy.id_of.get(path, "") if scored else ""
+                yield (batch.products[row].id, category, confidence, batch.note(row), category_id)[:width]
+
+
+def _records(rows: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> list[Mapping[str, Any]]:
+    import pandas as pd
+
+    if isinstance(rows, pd.DataFrame):
+        return list(rows.astype(object).where(rows.notna(), None).to_dict("records"))
+    records = list(rows)
+    if not all(isinstance(record, Mapping) for record in records):
+        raise TypeError("Rows are a DataFrame, a table's path, or a list of dicts such as [{'image': 'shoe.jpg'}].")
+    return records

@@ -1,0 +1,135 @@
+"""Image backbones from timm and torchvision, each with the preprocessing that belongs to its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pmtl_lightning.config import ImageEncoder
+from pmtl_lightning.errors import InputError, unknown_name
+
+TORCHVISION = "torchvision/"
+CONV4_SIZE = 84
+
+
+@dataclass(frozen=True)
+class _Backbone:
+    network: nn.Module
+    size: int
+    mean: Any = (0.5, 0.5, 0.5)
+    std: Any = (0.5, 0.5, 0.5)
+    hub_repository: str | None = None
+
+
+class PooledEncoder(nn.Module):
+    """Maps images with values from 0 to 1 to one vector each."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, settings: ImageEncoder) -> None:
+        super().__init__()
+        build = _conv4 if settings.name == "conv4" else _torchvision if settings.name.startswith(TORCHVISION) else _timm
+        try:
+            backbone = build(settings)
+        except InputError:
+            raise
+        except Exception as error:  # each hub client and each file format fails in its own way
+            source = settings.weights or "its hub"
+            raise InputError(
+                f"The encoder {settings.name} could not be loaded from {source} ({_first_line(error)}). "
+                "Without a network, name a local file in the encoder's `weights` setting."
+            ) from error
+        self.name, self.size, self.hub_repository = settings.name, backbone.size, backbone.hub_repository
+        self.network = backbone.network
+        self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        try:
+            with torch.no_grad():
+                self.width = int(self.eval()(torch.zeros(1, 3, self.size, self.size)).shape[1])
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"{self.name} cannot take photos of size {self.size}: {_first_line(error)}") from error
+        self.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return self.network(normalised).float()
+
+    def blank_settings(self) -> ImageEncoder:
+        """Settings that build this architecture with no download, for stored weights to be loaded into."""
+        return ImageEncoder(name=self.name, pretrained=False, size=self.size)
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """Decoded photos (bytes, channels last) as the encoders take them."""
+    return pixels.permute(0, 3, 1, 2).float().div_(255)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _conv4(settings: ImageEncoder) -> _Backbone:
+    """The PMTL paper's small network. Small images keep their resolution through the last two blocks."""
+    if settings.pretrained:
+        raise InputError("conv4 has no pretrained weights. Set the encoder's `pretrained` to false.")
+    size = settings.size or CONV4_SIZE
+    layers: list[nn.Module] = []
+    for block in range(4):
+        layers += [nn.Conv2d(64 if block else 3, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU()]
+        if block < 2 or size > 32:
+            layers.append(nn.MaxPool2d(2))
+    return _Backbone(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), size)
+
+
+def _timm(settings: ImageEncoder) -> _Backbone:
+    import timm
+
+    name = settings.name.removeprefix("timm/")
+    if not timm.is_model(name):
+        raise unknown_name("image encoder", name, timm.list_models(), listed=False)
+    weights = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    size = settings.size or weights.input_size[-1]
+    options: dict[str, Any] = {"img_size": size} if weights.fixed_input_size else {}
+    if settings.weights:
+        options["pretrained_cfg_overlay"] = {"file": str(settings.weights), "custom_load": False}
+    network = timm.create_model(name, pretrained=settings.pretrained, num_classes=0, **options)
+    from_hub = settings.pretrained and not settings.weights
+    return _Backbone(network, size, weights.mean, weights.std, weights.hf_hub_id if from_hub else None)
+
+
+def _torchvision(settings: ImageEncoder) -> _Backbone:
+    from torchvision import models
+
+    name, _, tag = settings.name.removeprefix(TORCHVISION).partition(".")
+    if name not in models.list_models(models):
+        raise unknown_name("torchvision classifier", name, models.list_models(models), listed=False)
+    releases = models.get_model_weights(name)
+    if tag and tag not in releases.__members__:
+        raise unknown_name(f"set of {name} weights", tag, releases.__members__)
+    weights = releases[tag or "DEFAULT"]
+    preprocessing = weights.transforms()
+    size = settings.size or preprocessing.crop_size[0]
+    options: dict[str, Any] = {"image_size": size} if name.startswith("vit_") else {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"transform_input": True, "init_weights": False}
+    network = models.get_model(
+        name, weights=weights if settings.pretrained and not settings.weights else None, **options
+    )
+    if settings.pretrained and settings.weights:
+        from timm.models import load_state_dict
+
+        network.load_state_dict(load_state_dict(str(settings.weights)))
+    _drop_classifier(network)
+    return _Backbone(network, size, preprocessing.mean, preprocessing.std)
+
+
+def _drop_classifier(network: nn.Module) -> None:
+    for side_head in ("aux1", "aux2", "AuxLogits"):
+        if hasattr(network, side_head):
+            setattr(network, side_head, None)
+            setattr(network, "aux_logits", False)  # noqa: B010
+    last = [name for name, module in network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
+    network.set_submodule(last, nn.Identity())

@@ -1,0 +1,32 @@
+"""Logit masking, from an array of parents. No classes-by-parents matrix is ever built."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def log_sum_by_group(scores: Tensor, groups: Tensor, count: int) -> Tensor:
+    """`logsumexp` over the columns of each group, such as a parent's log-probability from those of its children."""
+    peak = scores.new_full((len(scores), count), torch.finfo(scores.dtype).min)
+    peak = peak.scatter_reduce(1, groups.expand_as(scores), scores.detach(), "amax")
+    return peak + torch.zeros_like(peak).index_add(1, groups, (scores - peak[:, groups]).exp()).log()
+
+
+def log_softmax_among_siblings(logits: Tensor, parents: Tensor, parent_count: int) -> Tensor:
+    logits = logits.float()
+    return logits - log_sum_by_group(logits, parents, parent_count)[:, parents]
+
+
+def masked_cross_entropy(logits: Tensor, targets: Tensor, parents: Tensor, masking: str, smoothing: float) -> Tensor:
+    """The loss among the children of each row's true parent.
+
+    `exclude` removes the other classes. `multiply` sets their logits to zero as the paper does, which leaves each of
+    them some probability. Labels are smoothed among siblings only.
+    """
+    logits = logits.float()
+    if masking == "none":
+        return F.cross_entropy(logits, targets, label_smoothing=smoothing)
+    outside = parents != parents[targets, None]
+    log_probs = logits.masked_fill(outside, -torch.inf if masking == "exclude" else 0).log_softmax(1)
+    spread = log_probs.masked_fill(outside, 0).sum(1) / (~outside).sum(1)
+    return (1 - smoothing) * F.nll_loss(log_probs, targets) - smoothing * spread.mean()

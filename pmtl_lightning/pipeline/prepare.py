@@ -1,0 +1,33 @@
+"""The `prepare` stage: store the surveyed catalog, and list its dirt."""
+
+from pathlib import Path
+
+from pmtl_lightning.catalog.findings import KINDS
+from pmtl_lightning.catalog.output import write_table
+from pmtl_lightning.files import digest, write_json
+from pmtl_lightning.pipeline.plan import Planner
+from pmtl_lightning.pipeline.run_folder import Record
+
+SUMMARY_FILE = "catalog.json"
+FINDINGS_FILE = "findings.csv"
+GENERATED_FILE = "generated.parquet"
+
+
+def build(planner: Planner, folder: Path) -> Record:
+    from pmtl_lightning.catalog.generated import generated_records
+    from pmtl_lightning.catalog.prepared import Prepared
+
+    found, data = planner.survey, planner.job.config.data
+    Prepared(found.rows, found.taxonomy).save(folder)
+    write_json(folder / SUMMARY_FILE, found.summary())
+    write_table(
+        folder / FINDINGS_FILE,
+        {"line": int, "id": str, "kind": str, "detail": str, "meaning": str},
+        ((finding.line, finding.id, finding.kind, finding.detail, KINDS[finding.kind]) for finding in found.findings),
+    )
+    if not data.table:
+        records = generated_records()
+        columns = {name: type(value) for name, value in records[0].items()}
+        write_table(folder / GENERATED_FILE, columns, (list(record.values()) for record in records))
+    planner.save_sources(folder)
+    return {"output": digest([planner.catalog["digest"], planner.job.config.seed, data.columns.model_dump()])}

@@ -1,0 +1,188 @@
+"""Layers of YAML, merged into one config and a graph of typed stages."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from pmtl_lightning.config import STAGE_KINDS, Config, Level, Prepare, Stage
+from pmtl_lightning.errors import InputError, unknown_name
+from pmtl_lightning.taxonomy import MAX_DEPTH
+
+Layer = dict[str, Any]
+S = TypeVar("S", bound=BaseModel)
+
+PROJECT_FILE = Path("pmtl.yaml")
+PATH_KEYS = ("table", "taxonomy", "weights")
+MAX_YAML_BYTES = 1 << 20
+
+
+def shipped(folder: str) -> Path:
+    """A folder of data, which is inside the package in a wheel and beside it in a checkout."""
+    inside = Path(__file__).parent / folder
+    return inside if inside.is_dir() else inside.parent.parent / folder
+
+
+def merge(base: Layer, over: Layer) -> Layer:
+    merged = dict(base)
+    for key, value in over.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_mappings else value
+    return merged
+
+
+def validate(settings: type[S], values: Any, prefix: str = "") -> S:
+    try:
+        return settings.model_validate(values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        *parents, last = [str(part) for part in error["loc"]] or [""]
+        section = prefix + "".join(f"{parent}." for parent in parents)
+        if error["type"] != "extra_forbidden":
+            raise InputError(f"{section}{last} cannot be {error['input']!r}: {error['msg']}.") from None
+        owner: Any = settings
+        for parent in parents:
+            owner = owner.model_fields[parent].annotation
+        problem = unknown_name("setting", last, owner.model_fields)
+        raise InputError(f"{section}{last}: {problem}" if section else str(problem)) from None
+
+
+def _find(name: str | Path, folder: str, what: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    known = {path.stem: path for path in sorted(shipped(folder).glob("*.yaml"))}
+    if str(name) in known:
+        return known[str(name)]
+    if Path(name).suffix:
+        raise InputError(f"The {what} file {Path(name).absolute()} does not exist.")
+    raise unknown_name(what, str(name), known)
+
+
+def _parse_yaml(text: str | bytes, source: object) -> Any:
+    if len(text) > MAX_YAML_BYTES:
+        raise InputError(f"{source} is over the limit of {MAX_YAML_BYTES:,} bytes for a config.")
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _anchored(layer: Layer, folder: Path) -> Layer:
+    """The layer with its paths made absolute, so that a file means the same from any working directory."""
+    anchored = {}
+    for key, value in layer.items():
+        if isinstance(value, dict):
+            value = _anchored(value, folder)
+        elif key in PATH_KEYS and isinstance(value, str | Path):
+            value = str((folder / Path(value).expanduser()).absolute())
+        anchored[key] = value
+    return anchored
+
+
+def _read(path: Path) -> Layer:
+    layer = _parse_yaml(path.read_bytes(), path) or {}
+    if not isinstance(layer, dict):
+        raise InputError(f"{path} must hold `key: value` settings.")
+    return _anchored(layer, path.parent)
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    parsed = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, as in stages.level2.epochs=5, and got '{assignment}'.")
+        # Plain values stay text for pydantic to convert: as YAML, `>` would be syntax and `no` a boolean.
+        structured = text == "null" or text.startswith("[")
+        parsed[key.strip()] = _parse_yaml(text, f"--set {key}") if structured else text
+    return parsed
+
+
+def _nested(key: str, value: Any) -> Layer:
+    first, _, rest = key.partition(".")
+    return {first: _nested(rest, value) if rest else value}
+
+
+def user_layers(configs: Sequence[str | Path], settings: Mapping[str, Any]) -> list[Layer]:
+    """`pmtl.yaml` if there is one, then each named config, then each dotted setting. Later layers win."""
+    files = [PROJECT_FILE] * PROJECT_FILE.is_file() + [_find(name, "configs", "config") for name in configs]
+    return [*map(_read, files), *(_anchored(_nested(*setting), Path()) for setting in settings.items())]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage in its place in the graph."""
+
+    name: str
+    settings: Stage
+    parents: tuple[str, ...] = ()
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A recipe under the user's layers. It is checked as a whole, before any data is read."""
+
+    config: Config
+    layers: list[Layer]
+
+    @classmethod
+    def resolve(cls, layers: list[Layer], profile: str) -> "Recipe":
+        own = _read(_find(_chosen_recipe(layers), "stages", "recipe"))
+        profiles = own.pop("profiles", {})
+        layers = [own, profiles.get(profile, {}), *layers]
+        recipe = cls(validate(Config, _with_hint(layers)), layers)
+        recipe._check()
+        return recipe
+
+    def steps(self, depth: int) -> dict[str, Step]:
+        """Every stage, parents first. A stage of the kind `level` is a template: one stage for each level."""
+        steps = {"prepare": Step("prepare", Prepare())}
+        for name, declared in self.config.stages.items():
+            if declared.get("kind") == Level.kind:
+                parents: tuple[str, ...] = ("prepare",)
+                for level in range(1, depth + 1):
+                    member = f"{name}{level}"
+                    steps[member] = Step(member, self._settings(Level.kind, name, member), parents, level)
+                    parents = ("prepare", member)
+        return steps
+
+    def _settings(self, kind: str, *names: str) -> Stage:
+        values: Layer = {}
+        for layer in self.layers:
+            for over in [layer.get("every", {}).get(kind), *map(layer.get("stages", {}).get, names)]:
+                values = merge(values, over or {})
+        values.pop("kind", None)
+        return validate(STAGE_KINDS[kind], values, f"stages.{names[-1]}.")
+
+    def _check(self) -> None:
+        declared = {name: stage["kind"] for name, stage in self.config.stages.items() if "kind" in stage}
+        for kind in [*declared.values(), *self.config.every]:
+            if not isinstance(kind, str) or kind not in STAGE_KINDS:
+                raise unknown_name("kind of stage", str(kind), STAGE_KINDS)
+        for name, kind in declared.items():
+            if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name == "cache":
+                raise InputError(f"'{name}' cannot name a stage. Use lower-case letters, digits and dashes.")
+            self._settings(kind, name)
+        names = [*declared, *self.steps(MAX_DEPTH)]
+        for name in [*self.config.stages, *self.config.outputs]:
+            if name not in names:
+                raise unknown_name("stage", name, [*declared, *self.steps(3)])
+
+
+def _chosen_recipe(layers: list[Layer]) -> str:
+    return str(reduce(merge, layers, {}).get("recipe", "default"))
+
+
+def _with_hint(layers: list[Layer]) -> Layer:
+    """The merged layers, unless a stage's settings stand outside `stages`, which is an easy slip."""
+    merged: Layer = reduce(merge, layers, {})
+    for key in merged.keys() - Config.model_fields.keys():
+        if str(key).rstrip("0123456789") in layers[0].get("stages", {}):
+            raise InputError(f"Unknown setting '{key}'. Did you mean 'stages.{key}'?")
+    return merged

@@ -1,0 +1,131 @@
+"""Results as tables on stdout. Users' text is shown as text: no markup and no control character acts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from pmtl_lightning.errors import printable
+from pmtl_lightning.progress import duration
+
+if TYPE_CHECKING:
+    from pmtl_lightning.pipeline.run import RunResult
+
+WIDTH_OF_A_LOG = 160
+WORST_CLASSES = 10
+EXAMPLES = 3
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for position in right:
+        table.columns[position].justify = "right"
+    for row in rows:
+        table.add_row(*(printable(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = WIDTH_OF_A_LOG
+    console.print(table)
+    print()
+
+
+def _percent(*shares: float | None) -> str:
+    return " / ".join("-" if share is None else f"{100 * share:.2f}" for share in shares)
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return printable("; ".join(listed[:EXAMPLES]) + ("; ..." if len(listed) > EXAMPLES else ""))
+
+
+def show_plan(statuses: Iterable[Mapping[str, str]]) -> None:
+    _table(["stage", "state", "why"], (list(status.values()) for status in statuses))
+
+
+def show_columns(columns: Mapping[str, Any]) -> None:
+    named = {role: names if isinstance(names, list) else [names] for role, names in columns.items() if names}
+    _table(["holds", "column"], ((role, ", ".join(names)) for role, names in named.items()))
+
+
+def show_catalog(summary: Mapping[str, Any], *, examples: bool) -> None:
+    contents = " and ".join({"text": "text", "image": "photos"}[modality] for modality in summary["modalities"])
+    print(f"{summary['usable_rows']:,} of {summary['rows']:,} rows are usable{contents and ', with ' + contents}.")
+    if summary["usable_rows"]:
+        sizes = " / ".join(f"{size:,}" for size in summary["nodes_by_level"])
+        print(f"Nodes by level: {sizes}, with {summary['leaves']:,} leaves.")
+        print("Split: " + ", ".join(f"{count:,} {side}" for side, count in summary["split"].items()) + ".")
+    print()
+    if not summary["findings"]:
+        return
+
+    def row(finding: Mapping[str, Any]) -> list[object]:
+        first = finding["examples"][0]
+        lines = ", ".join(str(example["line"]) for example in finding["examples"][:EXAMPLES])
+        return [finding["count"], finding["meaning"], *([lines, first["detail"]] if examples else [])]
+
+    _table(
+        ["count", "finding", *(["lines", "the first"] if examples else [])], map(row, summary["findings"]), right=[0]
+    )
+
+
+def show_run(result: "RunResult") -> None:
+    show_catalog(result.catalog, examples=False)
+    rows = [
+        (
+            stage,
+            f"{metrics['rows']:,} {side}",
+            _percent(*metrics["accuracy"]),
+            _percent(metrics["macro_f1"]),
+            duration(result.seconds[stage]) if stage in result.built else "reused",
+        )
+        for stage, sides in result.metrics.items()
+        for side, metrics in sides.items()
+    ]
+    if rows:
+        _table(["stage", "rows", "accuracy by level, %", "macro-F1", "time"], rows, right=[3, 4])
+        _show_gaps(result.metrics[result.target]["held-out"], "held-out ")
+
+
+def show_metrics(metrics: Mapping[str, Any]) -> None:
+    levels = zip(metrics["rows_by_level"], metrics["accuracy"], metrics["accuracy_given_parent"], strict=True)
+    _table(
+        ["level", "rows", "accuracy, %", "given the true parent"],
+        ((level, rows, _percent(own), _percent(given)) for level, (rows, own, given) in enumerate(levels, 1)),
+        right=range(4),
+    )
+    print(
+        f"Leaves: accuracy {_percent(metrics['leaf_accuracy'])}, macro-F1 {_percent(metrics['macro_f1'])}. "
+        f"Hierarchical F1 {_percent(metrics['hierarchical_f1'])}.\n"
+    )
+    deepest = max(row["level"] for row in metrics["per_class"])
+    missed = [row for row in metrics["per_class"] if row["level"] == deepest and row["accuracy"] < 1]
+    missed.sort(key=lambda row: row["rows"] * (row["accuracy"] - 1))
+    if missed:
+        worst = ((row["category"], row["rows"], _percent(row["accuracy"])) for row in missed[:WORST_CLASSES])
+        _table(["most errors (--json has every class)", "rows", "accuracy, %"], worst, right=[1, 2])
+    if seen := metrics["rows_seen_in_training"]:
+        print(f"{seen:,} rows were seen in training, so these figures flatter the model.")
+    if unscored := metrics["rows_unscored"]:
+        print(f"{unscored:,} rows could not be scored, and count as wrong.")
+    show_notes(metrics["notes"])
+    for why, count in metrics["rows_left_out"].items():
+        print(f"{count:,} rows left out: {why}.")
+    _show_gaps(metrics, "")
+
+
+def show_notes(notes: Mapping[str, int]) -> None:
+    for note, count in notes.items():
+        if note:
+            print(f"{count:,} rows noted: {note}.")
+
+
+def _show_gaps(metrics: Mapping[str, Any], side: str) -> None:
+    if unseen := metrics["unseen_categories"]:
+        count = sum(unseen.values())
+        print(f"{count:,} {side}rows have a category that training never saw, and count as wrong: {_some(unseen)}")
+    if absent := metrics["leaves_not_evaluated"]:
+        print(f"{len(absent):,} leaves have no {side}row, and were not evaluated: {_some(absent)}")

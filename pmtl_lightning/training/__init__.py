@@ -1,0 +1,1 @@
+"""The training loop, written once, and the LightningModules that run in it."""

@@ -1,0 +1,88 @@
+"""The one place that builds a Trainer."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from pmtl_lightning.config import Machine
+from pmtl_lightning.errors import InputError
+from pmtl_lightning.training.batches import Batches
+from pmtl_lightning.training.callbacks import Journal, KeepSigterm
+from pmtl_lightning.training.module import StageModule
+from pmtl_lightning.training.ranks import Ranks
+
+GPU_LOADER_WORKERS = 2
+
+
+def precision(machine: Machine, device: torch.device) -> Literal["32-true", "bf16-mixed"]:
+    """Mixed precision where the hardware has bf16. Emulated bf16 is slower than float32."""
+    if machine.precision != "auto":
+        return machine.precision
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return "bf16-mixed" if native else "32-true"
+
+
+def fit(
+    name: str,
+    module: StageModule,
+    fetch: Callable[[np.ndarray], dict[str, Tensor]],
+    held_out_accuracy: Callable[[], float | None],
+    checkpoint: Path,
+    machine: Machine,
+    ranks: Ranks,
+) -> None:
+    """Train to the end of the module's schedule, from the checkpoint if there is one."""
+    schedule = module.schedule
+    if schedule.batch_size < 2 * ranks.size:
+        raise InputError(
+            f"{name}: BatchNorm needs 2 rows on each of the {ranks.size} devices, and batch_size, which counts all "
+            f"devices, is {schedule.batch_size}. Raise it to at least {2 * ranks.size}."
+        )
+    journal = Journal(name, module, checkpoint, machine.checkpoint_seconds, ranks, held_out_accuracy)
+    if module.steps_done == schedule.steps:
+        return
+    own = ranks.share(range(schedule.batch_size))
+    on_gpu = ranks.device.type == "cuda"
+    loader = DataLoader(
+        Batches(schedule, fetch, slice(own[0], own[-1] + 1)),
+        batch_size=None,
+        sampler=range(module.steps_done, schedule.steps),
+        num_workers=GPU_LOADER_WORKERS * on_gpu,
+        pin_memory=on_gpu,
+    )
+    for logger in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(logger).setLevel(logging.WARNING)
+    with warnings.catch_warnings(), journal.progress:
+        # Lightning's advice on workers, idle devices and frozen modules is for those who build the Trainer.
+        warnings.filterwarnings("ignore", module="lightning")
+        trainer = Trainer(
+            accelerator=ranks.device.type,
+            devices=ranks.per_node,
+            num_nodes=ranks.size // ranks.per_node,
+            strategy=DDPStrategy(gradient_as_bucket_view=True) if ranks.size > 1 else "auto",
+            # Named, so that Lightning neither starts processes nor acts on SLURM's variables.
+            plugins=[TorchElasticEnvironment() if ranks.size > 1 else LightningEnvironment()],
+            precision=precision(machine, ranks.device),
+            max_epochs=1,  # the loader holds every remaining step
+            callbacks=[KeepSigterm(), journal],
+            default_root_dir=checkpoint.parent,
+            use_distributed_sampler=False,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(module.train(), loader)
