@@ -176,7 +176,8 @@ class Recipe:
 
 
 def _chosen_recipe(layers: list[Layer]) -> str:
-    return str(reduce(merge, layers, {}).get("recipe", "default"))
+    merged: Layer = reduce(merge, layers, {})
+    return str(merged.get("recipe", "default"))
 
 
 def _with_hint(layers: list[Layer]) -> Layer:

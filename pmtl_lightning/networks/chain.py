@@ -43,7 +43,7 @@ class LevelNetwork(nn.Module):
 
 
 class Chain(nn.Module):
-    """Only the last level learns. Its ancestors stay in eval mode, so that their BatchNorm statistics hold still too."""
+    """Only the last level learns. Its ancestors stay in eval mode, so their BatchNorm statistics hold still too."""
 
     def __init__(self, levels: Sequence[LevelNetwork]) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ class PooledEncoder(nn.Module):
         self.network = backbone.network
         self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
         try:
             with torch.no_grad():
                 self.width = int(self.eval()(torch.zeros(1, 3, self.size, self.size)).shape[1])

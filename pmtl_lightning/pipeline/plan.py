@@ -93,7 +93,7 @@ class Planner:
 
     def _best_output(self, graph: Mapping[str, Step]) -> str | None:
         """The first of the recipe's outputs that suits the catalog. A template stands for its deepest level."""
-        outputs = self.job.config.outputs or list(reversed(graph))[:1]
+        outputs = self.job.config.outputs or list(graph)[-1:]
         names = (name if name in graph else f"{name}{self.catalog['depth']}" for name in outputs)
         return next((name for name in names if name in graph and self._suits(graph[name])), None)
 

@@ -1,0 +1,70 @@
+"""Catalogs and trees for tests, and ways to run the command."""
+
+import csv
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+from PIL import Image
+
+from pmtl_lightning import check
+from pmtl_lightning.catalog.generated import generated_records
+from pmtl_lightning.catalog.survey import survey
+from pmtl_lightning.config import Data
+from pmtl_lightning.taxonomy import Taxonomy
+
+COMMAND = [sys.executable, "-m", "pmtl_lightning"]
+
+
+def command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
+
+
+def write_csv(path, rows, encoding="utf-8", **dialect):
+    with Path(path).open("w", newline="", encoding=encoding) as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return Path(path)
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_catalog(folder, change=lambda rows: rows):
+    """The generated catalog on disk. `change` edits its rows."""
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    rows = generated_records()
+    for row in rows:
+        (folder / "images" / f"{row['id']}.png").write_bytes(row["image"])
+        row["image"] = f"images/{row['id']}.png"
+    return write_csv(folder / "catalog.csv", change(rows))
+
+
+def encoded(image, image_format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, image_format, **options)
+    return buffer.getvalue()
+
+
+def photo(shade):
+    return encoded(Image.new("RGB", (8, 8), (shade % 256, shade // 256, 0)))
+
+
+def surveyed(table, seed=0, **data):
+    return survey(Data(table=table, **data), seed)
+
+
+def counts(table, **options):
+    return {finding["kind"]: finding["count"] for finding in check(table, **options)["findings"]}
+
+
+def random_tree(chance, max_depth=8):
+    """Uneven, with lone children, and with the same names under different parents."""
+    leaves = {("a",) * chance.randint(1, max_depth), ("b",)}
+    for _ in range(chance.randint(1, 30)):
+        leaves.add(tuple(chance.choice("abc") for _ in range(chance.randint(1, max_depth))))
+    return Taxonomy(leaves)

@@ -1,0 +1,141 @@
+"""From rows to a taxonomy, with every kind of dirt counted."""
+
+import unicodedata
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from catalogs import counts, photo, surveyed, write_csv
+
+from pmtl_lightning import InputError, check
+from pmtl_lightning.catalog.taxonomy_files import read_taxonomy
+from pmtl_lightning.catalog.text import clean
+
+PATHS = [("Men", "Shoes"), ("Women", "Shoes"), ("Women", "Bags, belts & hats", "Day/Night")]
+
+
+def labelled(*categories):
+    return write_csv("t.csv", [{"title": f"item {n}", "category": name} for n, name in enumerate(categories)])
+
+
+@pytest.mark.parametrize("separator", [" > ", ">", " >> ", "->", " &gt; "])
+def test_usual_separators_give_one_taxonomy(separator):
+    assert surveyed(labelled(*(separator.join(path) for path in PATHS))).taxonomy.leaves == sorted(PATHS)
+
+
+def test_a_configured_separator_leaves_others_inside_names():
+    found = surveyed(labelled("TV | > 50 in", "TV | Small"), columns={"separator": "|"})
+    assert found.taxonomy.leaves == [("TV", "> 50 in"), ("TV", "Small")]
+
+
+def test_levels_as_columns_give_the_same_taxonomy_and_a_gap_cuts_the_path():
+    paths = [*PATHS, ("Men", "", "Lost")]
+    rows = [dict(zip(["title", "a", "b", "c"], [str(path), *path, ""], strict=False)) for path in paths]
+    found = surveyed(write_csv("t.csv", rows), columns={"category": ["a", "b", "c"]})
+    assert found.taxonomy.leaves == sorted(PATHS)
+    assert [f.kind for f in found.findings if f.line == 5] == ["gap_in_path", "inner_category"]
+
+
+def test_spellings_of_a_node_merge_into_the_commonest():
+    decomposed = unicodedata.normalize("NFD", "Café")
+    table = labelled("men > shoes ", "Men > Shoes", "Men > Shoes", "Women > shoes", f"Men > {decomposed}", "MEN > Café")
+    assert surveyed(table).taxonomy.leaves == [("Men", "Café"), ("Men", "Shoes"), ("Women", "shoes")]
+    assert counts(table)["respelled"] == 2
+
+
+def test_labels_that_look_like_numbers_or_nothing_stay_distinct():
+    labels = ["007", "7", "1.10", "1.1", "NA", "None"]
+    table = labelled(*labels, "")
+    assert surveyed(table).taxonomy.leaves == sorted((label,) for label in labels)
+    assert counts(table)["no_category"] == 1
+
+
+def test_repeated_ids_block_training_and_are_named():
+    rows = [{"id": name, "title": str(n), "category": "AB"[n % 2]} for n, name in enumerate(["x9", "y", "x9", "z"])]
+    assert "repeat an id, among them: x9." in check(write_csv("t.csv", rows))["errors"][0]
+
+
+def test_one_category_blocks_training():
+    assert "at least 2 categories" in check(labelled("A", "A"))["errors"][0]
+
+
+def test_a_mapped_column_that_is_missing_is_refused_with_those_that_exist():
+    with pytest.raises(InputError, match=r"no column 'brand'.*title, category"):
+        surveyed(labelled("A", "B"), columns={"text": ["brand"]})
+
+
+GOOGLE = "# Version\n1 - Pets\n007 - Pets > Birds\n7 - Pets > Cats\n9 - Pets > Cats > 0 - 6 months\n20 - Toys\n"
+SHOPIFY = (
+    "# Format\n\ngid://shopify/TaxonomyCategory/ap     : Pets\ngid://shopify/TaxonomyCategory/ap-1   : Pets > Birds\n"
+)
+
+
+def test_a_taxonomy_file_lends_ids_and_spelling_and_its_empty_nodes_are_no_classes():
+    Path("tree.txt").write_text(GOOGLE)
+    found = surveyed(labelled("007", "pets > cats", "Pets > Dragons"), taxonomy=Path("tree.txt"))
+    assert found.taxonomy.leaves == [("Pets", "Birds"), ("Pets", "Cats")]
+    assert found.taxonomy.id_of["Pets", "Cats"] == "7"
+    assert [f.detail for f in found.findings if f.kind == "not_in_taxonomy"] == ["Pets > Dragons"]
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        (
+            SHOPIFY,
+            {"gid://shopify/TaxonomyCategory/ap": ("Pets",), "gid://shopify/TaxonomyCategory/ap-1": ("Pets", "Birds")},
+        ),
+        ("Pets\r\nPets > Birds\r\n", {}),
+    ],
+)
+def test_shopify_and_plain_taxonomy_files(text, ids):
+    Path("tree.txt").write_bytes(text.encode("utf-16"))
+    taxonomy = read_taxonomy(Path("tree.txt"))
+    assert (taxonomy.leaves, taxonomy.ids) == ([("Pets", "Birds")], ids)
+
+
+def photo_table(cells):
+    rows = [{"title": f"item {n}", "image": cell, "category": "AB"[n % 2]} for n, cell in enumerate(cells)]
+    for shade in range(len(cells)):
+        Path(f"{shade}.png").write_bytes(photo(shade))
+    return write_csv("t.csv", rows)
+
+
+def test_each_kind_of_bad_photo_is_counted_and_its_row_is_kept_for_its_title():
+    Path("empty.png").touch()
+    Path("cut.png").write_bytes(photo(1)[:45])
+    bad = ["gone.png", "empty.png", "cut.png", "https://shop.example/a,b.png", ""]
+    table = photo_table([*bad, *(f"{n}.png" for n in range(80))])
+    assert counts(table) == {"photo_missing": 1, "photo_empty": 1, "photo_unreadable": 1, "photo_url": 1, "no_photo": 1}
+    assert (check(table)["usable_rows"], check(table)["errors"]) == (85, [])
+
+
+def test_training_stops_when_over_a_twentieth_of_the_photo_files_fail():
+    table = photo_table(["gone.png", *(f"{n}.png" for n in range(18))])
+    assert str(Path("gone.png").absolute()) in check(table)["errors"][0]
+
+
+def test_of_several_photos_the_first_readable_one_is_used():
+    Path("a, b.png").write_bytes(photo(1))
+    rows = surveyed(photo_table(["1.png", "gone.png, 1.png|2.png", "a, b.png", "2.png; 1.png"])).rows
+    assert rows[0].photo == rows[1].photo == rows[2].photo != rows[3].photo
+
+
+@pytest.mark.parametrize("wrap", [bytes, lambda data: {"bytes": data, "path": None}, lambda data: [data]])
+def test_photo_bytes_in_parquet_equal_the_files(wrap):
+    files = photo_table(["0.png", "1.png"])
+    pd.read_csv(files).assign(image=[wrap(photo(0)), wrap(photo(1))]).to_parquet("t.parquet")
+    assert surveyed(Path("t.parquet")).rows == surveyed(files).rows
+
+
+@pytest.mark.parametrize(
+    ("raw", "text"),
+    [
+        ("<p>Type d&#39;&eacute;l&eacute;ment</p><br/>USB&nbsp;3", "Type d'élément USB 3"),
+        ("a<style>p {color: red}</style>b<SCRIPT>x = 1</script>c", "a b c"),
+        ("Pens&notes, 3 < 4 > 2, <5 kg", "Pens&notes, 3 < 4 > 2, <5 kg"),
+        ("\x1b[31m靴\x1b[0m\x00\tЩит", "靴 Щит"),
+    ],
+)
+def test_text_is_cleaned(raw, text):
+    assert clean(raw) == text
