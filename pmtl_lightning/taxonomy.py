@@ -9,12 +9,20 @@ from typing import Any, Self
 Node = tuple[str, ...]
 
 MAX_DEPTH = 12
+_PLAIN = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x2013: "-", 0x2014: "-", 0x200B: "", 0xFEFF: ""}
+
+
+def as_typed(text: str) -> str:
+    """The text without what editors change unasked: spacing, curly quotes, dashes and the encoding of accents."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_PLAIN)
+    return " ".join(text.split())
 
 
 @lru_cache(maxsize=1 << 16)
 def node_key(node: Node) -> Node:
-    """What spellings of one node have in common: case, spacing and the encoding of accents do not count."""
-    return tuple(" ".join(unicodedata.normalize("NFC", name).casefold().split()) for name in node)
+    """What spellings of one node have in common."""
+    return tuple(as_typed(name).casefold() for name in node)
 
 
 def show(node: Node) -> str:

@@ -64,7 +64,7 @@ def show_catalog(summary: Mapping[str, Any], *, examples: bool) -> None:
 
     def row(finding: Mapping[str, Any]) -> list[object]:
         first = finding["examples"][0]
-        lines = ", ".join(str(example["line"]) for example in finding["examples"][:EXAMPLES])
+        lines = ", ".join(list(dict.fromkeys(str(example["line"]) for example in finding["examples"]))[:EXAMPLES])
         return [finding["count"], finding["meaning"], *([lines, first["detail"]] if examples else [])]
 
     _table(

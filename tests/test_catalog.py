@@ -133,6 +133,7 @@ def test_photo_bytes_in_parquet_equal_the_files(wrap):
     [
         ("<p>Type d&#39;&eacute;l&eacute;ment</p><br/>USB&nbsp;3", "Type d'élément USB 3"),
         ("a<style>p {color: red}</style>b<SCRIPT>x = 1</script>c", "a b c"),
+        ("Men\u2019s \u2013 cafe\u0301\u200b", "Men's - café"),
         ("Pens&notes, 3 < 4 > 2, <5 kg", "Pens&notes, 3 < 4 > 2, <5 kg"),
         ("\x1b[31m靴\x1b[0m\x00\tЩит", "靴 Щит"),
     ],

@@ -61,7 +61,7 @@ def weights(folder):
 )
 def test_a_killed_run_resumes_to_the_same_weights(devices, stop, status):
     arguments = ["run", "level2", "-c", "tiny", "--devices", str(devices), "--set", "stages.level2.epochs=12"]
-    assert command(*arguments, "--out", "whole").returncode == 0
+    run("level2", configs="tiny", devices=devices, out="whole", settings={"stages.level2.epochs": 12})
     with subprocess.Popen([*COMMAND, *arguments, "--out", "cut", "--set", "machine.checkpoint_seconds=0"]) as process:
         while process.poll() is None and not Path("cut/level2.partial/curve.json").exists():
             time.sleep(0.01)

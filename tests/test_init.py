@@ -71,7 +71,7 @@ def test_init_keeps_an_edited_file_and_says_what_it_cannot_find():
     shop = table("name,aisle", ["Oil", "A"], ["Tea", "B"])
     with pytest.raises(InputError, match=r"No column looks like the category.*name, aisle"):
         init(shop)
-    edited = Path("pmtl.yaml").read_text().replace("category: []", "category: aisle")
+    edited = Path("pmtl.yaml").read_text().replace("# category:", "category: aisle")
     Path("pmtl.yaml").write_text(edited)
     assert check(shop)["leaves"] == 2
     with pytest.raises(InputError, match="--force"):

@@ -83,6 +83,15 @@ def test_a_parquet_folder_is_one_table_and_its_partitions_are_text():
     assert {(row.id, " > ".join(row.label)) for row in surveyed(Path("parts")).rows} == {(r[0], r[3]) for r in ROWS}
 
 
+def test_a_category_merged_down_a_sheet_labels_each_of_its_rows():
+    book = openpyxl.Workbook()
+    for row in [["title", "category"], ["a", "A"], ["b"], ["c", "B"]]:
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save("t.xlsx")
+    assert [row.label for row in surveyed(Path("t.xlsx")).rows] == [("A",), ("A",), ("B",)]
+
+
 def test_windows_1252_is_found_when_the_first_accent_comes_late():
     rows = [[str(number), "plain " * 20, "", "A"] for number in range(5000)]
     table = saved("late.csv", delimited([HEADER, *rows, ["x", "Café", "", "B"]]).encode("cp1252"))

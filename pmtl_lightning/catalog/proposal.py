@@ -84,8 +84,9 @@ class _Proposer:
         )
 
     def is_key(self, name: str) -> bool:
-        values = self.texts(name)
-        return plain_name(name) == "id" or (all(values) and len(set(values)) == len(values))
+        values = [text for text in self.texts(name) if text]
+        mostly_filled = len(values) > 0.9 * len(self.cells[name])
+        return plain_name(name) == "id" or (mostly_filled and len(set(values)) == len(values))
 
     def category(self) -> list[str]:
         single = self.named("category")

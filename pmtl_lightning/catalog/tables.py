@@ -179,10 +179,19 @@ def _workbook(path: Path, expected: Collection[str]) -> Table:
             raise InputError(f"{path} unpacks to over the limit of {MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV.")
     try:
         book = CalamineWorkbook.from_path(path)
-        sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
+        sheets = [_cells(book.get_sheet_by_name(name, load_merged_cells=True)) for name in book.sheet_names]
     except CalamineError as error:
         raise ValueError(error) from error
     return _under_header(path, [partial(enumerate, sheet, 1) for sheet in sheets], expected)
+
+
+def _cells(sheet: Any) -> list[list[Any]]:
+    """A cell that is merged down several rows, as a category often is, belongs to each of them."""
+    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges:
+        for row in rows[top + 1 : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
+    return rows
 
 
 def _json_lines(path: Path) -> Table:

@@ -2,7 +2,8 @@
 
 import html
 import re
-import unicodedata
+
+from pmtl_lightning.taxonomy import as_typed
 
 _CODE_OPENING = re.compile(r"<(script|style)\b[^<>]*>", re.IGNORECASE)
 _TAG = re.compile(r"</?[a-zA-Z][a-zA-Z0-9:-]*(?:[\s/][^<>]*)?>|<!--[^<>]*-->")
@@ -34,4 +35,4 @@ def clean(text: str) -> str:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     if not text.isprintable():
         text = _CONTROL.sub("", text)
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return as_typed(text)

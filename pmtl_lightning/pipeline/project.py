@@ -21,10 +21,12 @@ HEADING = "# Which column of the table holds what. `run`, `plan` and `check` rea
 def init(table: Path, *, force: bool = False) -> Columns:
     """Write `pmtl.yaml` with a proposed mapping of the table's columns."""
     columns, opened = propose(table)
-    mapping = {role: _simplest(names) for role, names in columns.model_dump().items()}
+    # A role that was not found keeps its standard name, so that the model also reads tables that do have it.
+    mapping = {role: _simplest(names) for role, names in columns.model_dump().items() if names}
     text = HEADING + yaml.safe_dump(
         {"data": {"table": str(table), "columns": mapping}}, sort_keys=False, allow_unicode=True
     )
+    text += "".join(f"    # {role}:\n" for role in Columns.model_fields if role not in mapping)
     if PROJECT_FILE.exists() and not force and PROJECT_FILE.read_bytes() != text.encode():
         raise InputError(f"{PROJECT_FILE} exists already. Add --force to replace it.")
     with replacing(PROJECT_FILE) as draft:
