@@ -3,8 +3,14 @@ data:
   generated: true
 
 every:
-  level:
+  level: &photos
     encoder: {name: conv4, pretrained: false, weights: null, size: 16}
-    epochs: 5
-    batch_size: 16
-    lr: 0.003
+    <<: &short {epochs: 5, steps: null, batch_size: 16, optimizer: adamw, lr: 0.003, head_lr: 0.003, decay: cosine}
+  image: *photos
+  text:
+    encoder: {name: textcnn, pretrained: false, weights: null, buckets: 2048}
+    <<: *short
+  fusion:
+    <<: *short
+    epochs: 10
+    units: 32

@@ -1,13 +1,19 @@
 """Every setting, typed. `recipes.py` builds these from YAML."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 Modality = Literal["text", "image"]
+Side = Literal["train", "fusion-train", "fusion-dev"]
+Method = Literal["scores", "highway", "lmf", "concat"]
+T = TypeVar("T")
+Listed = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+Positive = Annotated[float, Field(gt=0)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Names = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+Names = Listed[str]
 
 
 class Settings(BaseModel):
@@ -26,6 +32,7 @@ class Columns(Settings):
     group: str | None = "group"
     split: str | None = "split"
     separator: Annotated[str, Field(min_length=1)] | None = None
+    labels_file: str | None = None
 
 
 class Data(Settings):
@@ -45,11 +52,21 @@ class Machine(Settings):
     checkpoint_seconds: NonNegativeFloat = 60
 
 
-class ImageEncoder(Settings):
-    name: str = "resnet18.tv_in1k"
+class Encoder(Settings):
+    name: str
     pretrained: bool = True
     weights: Path | None = None
+
+
+class ImageEncoder(Encoder):
+    name: str = "resnet18.tv_in1k"
     size: Annotated[int, Field(ge=16, le=1024)] | None = None
+
+
+class TextEncoder(Encoder):
+    name: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    max_tokens: Annotated[int, Field(ge=4, le=8192)] = 48
+    buckets: PositiveInt = 1 << 16
 
 
 class Augment(Settings):
@@ -59,6 +76,7 @@ class Augment(Settings):
 
 class Stage(Settings):
     kind: ClassVar[str]
+    reads: ClassVar[Modality | None] = None
 
 
 class Prepare(Stage):
@@ -69,29 +87,89 @@ class Trained(Stage):
     """What every stage with a training loop has."""
 
     epochs: PositiveInt = 12
+    steps: PositiveInt | None = None
     batch_size: Annotated[int, Field(ge=2)] = 32
-    lr: Annotated[float, Field(gt=0)] = 2e-4
-    head_lr: Annotated[float, Field(gt=0)] = 3e-3
+    optimizer: Literal["adamw", "sgd", "adagrad"] = "adamw"
+    lr: Positive = 2e-4
+    head_lr: Positive = 3e-3
     weight_decay: NonNegativeFloat = 0.05
     warmup: Share = 0.1
+    decay: Literal["cosine", "steps", "none"] = "cosine"
     label_smoothing: Share = 0.2
+    dropout: Dropout = 0.2
+    fit_on: Annotated[Listed[Side], Field(min_length=1)] | None = None
 
 
 class Level(Trained):
     kind = "level"
+    reads = "image"
 
     encoder: ImageEncoder = ImageEncoder()
     augment: Augment = Augment()
     head_units: PositiveInt = 128
     head_activation: Literal["layer-norm", "relu"] = "layer-norm"
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
     ancestors: Literal["cached", "live"] = "cached"
     masking: Literal["exclude", "multiply", "none"] = "exclude"
     unmasked_weight: Share = 0.7
     flat_share: Share = 0.5
 
 
-STAGE_KINDS: dict[str, type[Stage]] = {stage.kind: stage for stage in (Prepare, Level)}
+class Ngram(Stage):
+    kind = "ngram"
+    reads = "text"
+
+    cost: Positive = 2
+    rivals: PositiveInt = 32
+    passes: PositiveInt = 6
+
+
+class Extractor(Trained):
+    """An encoder under a flat head. A frozen one gets a solved head, and has no use for the training settings."""
+
+    encoder: ImageEncoder | TextEncoder
+    fine_tune: bool = False
+    shrinkage: Positive = 0.3
+
+
+class Text(Extractor):
+    kind = "text"
+    reads = "text"
+
+    encoder: TextEncoder = TextEncoder()
+
+
+class Image(Extractor):
+    kind = "image"
+    reads = "image"
+
+    encoder: ImageEncoder = ImageEncoder()
+    max_megapixels: Positive | None = None
+    augment: Augment = Augment()
+    mixup: NonNegativeFloat = 0
+
+
+class Fusion(Trained):
+    """The training settings are those of the neural methods."""
+
+    kind = "fusion"
+
+    inputs: Annotated[Names, Field(min_length=1)]
+    methods: Annotated[Listed[Method], Field(min_length=1)] = ["scores"]
+    seeds: PositiveInt = 1
+    units: PositiveInt = 256
+    rank: PositiveInt = 4
+
+
+class Choice(Stage):
+    kind = "choice"
+
+    inputs: Annotated[Names, Field(min_length=1, max_length=1)]
+    metric: Literal["macro_f1", "leaf_accuracy"] = "leaf_accuracy"
+
+
+STAGE_KINDS: dict[str, type[Stage]] = {
+    stage.kind: stage for stage in (Prepare, Level, Ngram, Text, Image, Fusion, Choice)
+}
 
 
 class Config(Settings):

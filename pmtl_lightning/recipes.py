@@ -1,7 +1,7 @@
 """Layers of YAML, merged into one config and a graph of typed stages."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from pmtl_lightning.config import STAGE_KINDS, Config, Level, Prepare, Stage
+from pmtl_lightning.config import STAGE_KINDS, Config, Modality, Stage
 from pmtl_lightning.errors import InputError, unknown_name
+from pmtl_lightning.graph import Step, build_graph
 from pmtl_lightning.taxonomy import MAX_DEPTH
 
 Layer = dict[str, Any]
@@ -115,16 +116,6 @@ def user_layers(configs: Sequence[str | Path], settings: Mapping[str, Any]) -> l
 
 
 @dataclass(frozen=True)
-class Step:
-    """A stage in its place in the graph."""
-
-    name: str
-    settings: Stage
-    parents: tuple[str, ...] = ()
-    depth: int = 0
-
-
-@dataclass(frozen=True)
 class Recipe:
     """A recipe under the user's layers. It is checked as a whole, before any data is read."""
 
@@ -140,17 +131,12 @@ class Recipe:
         recipe._check()
         return recipe
 
-    def steps(self, depth: int) -> dict[str, Step]:
-        """Every stage, parents first. A stage of the kind `level` is a template: one stage for each level."""
-        steps = {"prepare": Step("prepare", Prepare())}
-        for name, declared in self.config.stages.items():
-            if declared.get("kind") == Level.kind:
-                parents: tuple[str, ...] = ("prepare",)
-                for level in range(1, depth + 1):
-                    member = f"{name}{level}"
-                    steps[member] = Step(member, self._settings(Level.kind, name, member), parents, level)
-                    parents = ("prepare", member)
-        return steps
+    def steps(self, depth: int, modalities: Collection[Modality] = ("text", "image")) -> dict[str, Step]:
+        """The stages that suit a catalog of this depth and with these modalities, parents first."""
+        return build_graph(self._kinds(), self._settings, depth, modalities)
+
+    def _kinds(self) -> dict[str, str]:
+        return {name: stage["kind"] for name, stage in self.config.stages.items() if "kind" in stage}
 
     def _settings(self, kind: str, *names: str) -> Stage:
         values: Layer = {}
@@ -161,7 +147,7 @@ class Recipe:
         return validate(STAGE_KINDS[kind], values, f"stages.{names[-1]}.")
 
     def _check(self) -> None:
-        declared = {name: stage["kind"] for name, stage in self.config.stages.items() if "kind" in stage}
+        declared = self._kinds()
         for kind in [*declared.values(), *self.config.every]:
             if not isinstance(kind, str) or kind not in STAGE_KINDS:
                 raise unknown_name("kind of stage", str(kind), STAGE_KINDS)
@@ -169,6 +155,9 @@ class Recipe:
             if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name == "cache":
                 raise InputError(f"'{name}' cannot name a stage. Use lower-case letters, digits and dashes.")
             self._settings(kind, name)
+        for kind in self.config.every.keys() - declared.values():  # a slip is refused even where it has no effect
+            if unknown := self.config.every[kind].keys() - STAGE_KINDS[kind].model_fields.keys():
+                raise unknown_name("setting", f"{unknown.pop()}", STAGE_KINDS[kind].model_fields)
         names = [*declared, *self.steps(MAX_DEPTH)]
         for name in [*self.config.stages, *self.config.outputs]:
             if name not in names:

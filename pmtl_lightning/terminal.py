@@ -87,7 +87,22 @@ def show_run(result: "RunResult") -> None:
     ]
     if rows:
         _table(["stage", "rows", "accuracy by level, %", "macro-F1", "time"], rows, right=[3, 4])
+        _show_comparison(result.comparison)
         _show_gaps(result.metrics[result.target]["held-out"], "held-out ")
+
+
+def _show_comparison(lines: Sequence[Mapping[str, Any]]) -> None:
+    if lines:
+        rows = (
+            (
+                line["model"] + " (chosen)" * line["chosen"],
+                f"{line['rows']:,} {line['side']}",
+                _percent(line["leaf_accuracy"]),
+                _percent(line["macro_f1"]),
+            )
+            for line in lines
+        )
+        _table(["model", "rows", "leaf accuracy, %", "macro-F1"], rows, right=[2, 3])
 
 
 def show_metrics(metrics: Mapping[str, Any]) -> None:

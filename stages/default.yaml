@@ -1,11 +1,25 @@
-# A level chain that also learns an unmasked term, so that a lower level can mend a wrong parent.
-# Settings that are not named here have the defaults in docs/configuration.md.
-outputs: [level]
+# The most accurate model that we know how to build quickly: n-grams and frozen encoders, fused by their scores.
+# It also holds a level chain, for `run level2`. Settings that are not named have the defaults in docs/configuration.md.
+outputs: [fusion-dev]
 
 stages:
   level:
     kind: level
     encoder: {name: resnet18.tv_in1k}
+  fe-ngram:
+    kind: ngram
+  fe-text:
+    kind: text
+    encoder: {name: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2}
+  fe-image:
+    kind: image
+    encoder: {name: google/siglip2-base-patch16-224, size: 224}
+  fusion-train:
+    kind: fusion
+    inputs: [fe-ngram, fe-text, fe-image]
+  fusion-dev:
+    kind: choice
+    inputs: [fusion-train]
 
 profiles:
   cpu:
@@ -13,3 +27,5 @@ profiles:
       level:
         encoder: {size: 160}
         epochs: 8
+      fe-image:
+        max_megapixels: 600

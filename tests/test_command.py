@@ -49,7 +49,7 @@ def test_a_level_on_a_catalog_with_no_photos_exits_2_and_names_a_command_that_wo
     table = write_csv("t.csv", [{"title": f"{name} {n}", "category": f"A > {name}"} for name in "BC" for n in range(9)])
     refused = command("run", "level2", "--data", table)
     assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1)
-    assert command(*shlex.split(refused.stderr.split("`")[1])[1:]).returncode == 0
+    assert command(*shlex.split(refused.stderr.split("`")[1])[1:], "-c", "tiny").returncode == 0
 
 
 def weights(folder):
@@ -63,7 +63,7 @@ def test_a_killed_run_resumes_to_the_same_weights(devices, stop, status):
     arguments = ["run", "level2", "-c", "tiny", "--devices", str(devices), "--set", "stages.level2.epochs=12"]
     run("level2", configs="tiny", devices=devices, out="whole", settings={"stages.level2.epochs": 12})
     with subprocess.Popen([*COMMAND, *arguments, "--out", "cut", "--set", "machine.checkpoint_seconds=0"]) as process:
-        while process.poll() is None and not Path("cut/level2.partial/curve.json").exists():
+        while process.poll() is None and not Path("cut/level2.partial/training.json").exists():
             time.sleep(0.01)
         process.send_signal(stop)
     assert process.returncode == status
@@ -73,7 +73,7 @@ def test_a_killed_run_resumes_to_the_same_weights(devices, stop, status):
     resumed = command(*arguments, "--out", "cut")
     assert "level2: resuming at step" in resumed.stderr
     assert weights("cut") == weights("whole")
-    assert [point["epoch"] for point in json.loads(Path("cut/level2/curve.json").read_text())] == list(range(1, 13))
+    assert [point["epoch"] for point in json.loads(Path("cut/level2/training.json").read_text())] == list(range(1, 13))
 
 
 def test_two_ranks_learn_and_score_each_held_out_row_once(shop):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torchvision import models
 
 from pmtl_lightning import InputError, evaluate, load, plan, run
-from pmtl_lightning.config import Augment, ImageEncoder
+from pmtl_lightning.config import Augment, ImageEncoder, Level
 from pmtl_lightning.networks.augment import augmented
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.recipes import shipped
@@ -90,7 +90,7 @@ def test_test_rows_are_reported_and_change_no_weight(tmp_path):
 @pytest.mark.parametrize("seed", range(10))
 def test_each_epoch_holds_each_row_once_in_whatever_order_steps_are_asked_for(seed):
     chance = random.Random(seed)
-    schedule = Schedule(seed, rows=chance.randint(1, 90), batch_size=chance.randint(2, 40), epochs=3)
+    schedule = Schedule.of(Level(batch_size=chance.randint(2, 40), epochs=3), seed, rows=chance.randint(1, 90))
     backwards = [schedule.rows_at(step) for step in reversed(range(schedule.steps))]
     stream = np.concatenate(backwards[::-1])
     assert (stream == np.concatenate([schedule.rows_at(step) for step in range(schedule.steps)])).all()

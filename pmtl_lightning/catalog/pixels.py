@@ -1,7 +1,7 @@
 """A catalog's photos, decoded once at one size into a memory-mapped file."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,31 +15,38 @@ from pmtl_lightning.files import replacing
 from pmtl_lightning.progress import tracked
 
 
+def decoded_photos(data: Data, rows: Sequence[Row], size: int) -> Iterator[np.ndarray]:
+    """A square for each row, blank where it has no photo. The rows are in the table's order."""
+    by_number = {row.number: row for row in rows}
+
+    def square_of(pair: tuple[Row, Product]) -> np.ndarray:
+        row, product = pair
+        decoded = first_readable(product.photos if row.photo else (), size)
+        if decoded.digest != row.photo:
+            raise InputError(f"The photo on line {product.line} changed or failed during the run. Run it again.")
+        return np.zeros((size, size, 3), np.uint8) if decoded.pixels is None else decoded.pixels
+
+    def pairs() -> Iterator[tuple[Row, Product]]:
+        for number, product in enumerate(training_products(data)):
+            if number in by_number:
+                yield by_number.pop(number), product
+        if by_number:
+            raise InputError("The table lost rows during the run. Run it again.")
+
+    return in_threads(square_of, pairs())
+
+
 def write_pixels(path: Path, data: Data, rows: Sequence[Row], size: int) -> None:
-    """Write one square for each row, blank where the row has no photo."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    square = size * size * 3
-    needed, free = len(rows) * square, shutil.disk_usage(path.parent).free
+    needed, free = len(rows) * size * size * 3, shutil.disk_usage(path.parent).free
     if needed > free:
         raise InputError(
             f"The decoded photos need {needed / 1e9:.1f} GB in {path.parent}, which has {free / 1e9:.1f} GB free. "
             "Put --out on a larger disk, or lower the encoder's size."
         )
-    by_number = {row.number: row for row in rows}
-
-    def square_of(pair: tuple[Row, Product]) -> bytes:
-        row, product = pair
-        decoded = first_readable(product.photos if row.photo else (), size)
-        if decoded.digest != row.photo:
-            raise InputError(f"The photo on line {product.line} changed or failed during the run. Run it again.")
-        return bytes(square) if decoded.pixels is None else decoded.pixels.tobytes()
-
-    products = enumerate(training_products(data))
-    pairs = ((by_number[number], product) for number, product in products if number in by_number)
     with replacing(path) as draft, draft.open("wb") as file:
-        file.writelines(tracked(in_threads(square_of, pairs), "Decoding photos", len(rows), "photos"))
-        if file.tell() != needed:
-            raise InputError("The table lost rows during the run. Run it again.")
+        for square in tracked(decoded_photos(data, rows, size), "Decoding photos", len(rows), "photos"):
+            file.write(square.data)
 
 
 def read_pixels(path: Path, size: int) -> np.ndarray:

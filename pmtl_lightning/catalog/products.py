@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, plain_name
+from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, plain_name, side_by_side
 from pmtl_lightning.catalog.text import clean
 from pmtl_lightning.config import Columns
 from pmtl_lightning.errors import InputError
@@ -109,7 +109,14 @@ class ProductReader:
     """
 
     def __init__(self, table: Table, columns: Columns, *, labels: bool, strict: bool = False) -> None:
+        if (
+            labels
+            and columns.labels_file
+            and not {*map(plain_name, table.header)} & {"category", *map(plain_name, columns.category)}
+        ):
+            table = side_by_side(table, open_products(table.folder / columns.labels_file, columns))
         self.table, self.separator, self.strict = table, columns.separator, strict
+        self.folders: dict[str, list[Path]] = {}
         self.positions: dict[str, list[int]] = {}
         for position, name in enumerate(table.header):
             self.positions.setdefault(plain_name(name), []).append(position)
@@ -202,9 +209,19 @@ class ProductReader:
 
         def locate(name: str) -> str:
             path = prefix + name + literals[-1]
+            if "**/" in literals[0]:
+                above, _, below = path.partition("**/")
+                places = [f"{folder}/{below}" for folder in self._folders_in(above)]
+                return next(filter(os.path.isfile, places), places[0])
             return path if URL.match(path) else os.path.join(self.table.folder, path.replace("\\", "/"))  # noqa: PTH118
 
         return split_photos(cells[positions[-1]], locate)
+
+    def _folders_in(self, name: str) -> list[Path]:
+        if name not in self.folders:
+            top = self.table.folder / name
+            self.folders[name] = [top, *sorted(path for path in top.glob("**/*/") if path.is_dir())]
+        return self.folders[name]
 
     def _label(self, line: int, cells: Sequence[Any], flaws: list[str]) -> Node:
         values = [cells[position] for position in self.category]

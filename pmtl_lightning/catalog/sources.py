@@ -27,6 +27,8 @@ class Sources:
     def of_table(cls, data: Data) -> Self:
         sources = cls()
         sources.watch(str(path) for path in (data.table, data.taxonomy) if path)
+        if data.table and data.columns.labels_file:
+            sources.watch([str(data.table.parent / data.columns.labels_file)])
         if data.table and data.table.is_dir():
             sources.watch(map(str, data.table.rglob("*")))
         return sources

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import xxhash
 
@@ -39,6 +39,9 @@ class Row(NamedTuple):
     side: str = ""
     fold: int = splits.NO_FOLD
 
+    def has(self, modality: Modality) -> bool:
+        return bool(self.photo if modality == "image" else self.title or self.details)
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -59,12 +62,7 @@ class Survey:
 
     def modalities(self) -> list[Modality]:
         taught = [row for row in self.rows if row.side == splits.TRAIN]
-        modalities: list[Modality] = []
-        if any(row.title or row.details for row in taught):
-            modalities.append("text")
-        if any(row.photo for row in taught):
-            modalities.append("image")
-        return modalities
+        return [modality for modality in get_args(Modality) if any(row.has(modality) for row in taught)]
 
     def summary(self) -> dict[str, Any]:
         by_kind: dict[str, list[Finding]] = defaultdict(list)
@@ -97,7 +95,11 @@ def training_products(data: Data) -> ProductReader:
     if data.generated:
         from pmtl_lightning.catalog.generated import generated_records
 
-        return ProductReader(table_of_records(generated_records(), "the generated catalog"), Columns(), labels=True)
+        return ProductReader(
+            table_of_records(generated_records(), "the generated catalog"),
+            Columns(image=["image"] if data.columns.image else []),
+            labels=True,
+        )
     raise InputError("No catalog is named. Add `--data TABLE`, or `-c tiny` to try a generated one.")
 
 

@@ -7,9 +7,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
@@ -69,6 +69,20 @@ def table_of_records(records: Sequence[Mapping[str, Any]], name: str = "the rows
         return ((line, [record.get(key) for key in header]) for line, record in enumerate(records, 1))
 
     return Table(name, [str(key) for key in header], rows, Path.cwd())
+
+
+def side_by_side(table: Table, extra: Table) -> Table:
+    """The table with the columns of another that has the same rows in the same order, such as a file of labels."""
+    keyed = plain_name(table.header[0]) == plain_name(extra.header[0])
+
+    def rows() -> Iterator[Row]:
+        for own, other in zip_longest(table.rows(), extra.rows()):
+            if own is None or other is None or (keyed and own[1][0] != other[1][0]):
+                where = f"line {own[0]}" if own else "its end"
+                raise InputError(f"{extra.name} does not have the rows of {table.name}: they part at {where}.")
+            yield own[0], [*own[1], *[""] * (len(table.header) - len(own[1])), *other[1][keyed:]]
+
+    return replace(table, header=[*table.header, *extra.header[keyed:]], rows=rows)
 
 
 def read_lines(path: Path) -> Iterator[str]:

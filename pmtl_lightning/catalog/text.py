@@ -36,3 +36,8 @@ def clean(text: str) -> str:
     if not text.isprintable():
         text = _CONTROL.sub("", text)
     return as_typed(text)
+
+
+def as_sentence(title: str, details: str) -> str:
+    """One text for an encoder. Many descriptions open with the title, which is then not said twice."""
+    return details if details.startswith(title.rstrip(".…")) and details else f"{title} {details}".strip()

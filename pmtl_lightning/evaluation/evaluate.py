@@ -7,7 +7,7 @@ from typing import Any
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import judge, summarise
-from pmtl_lightning.evaluation.seen import Seen
+from pmtl_lightning.evaluation.seen import count_seen, load_seen
 from pmtl_lightning.model.model import Model, Rows
 
 
@@ -21,12 +21,12 @@ def evaluate(model: Model, rows: Rows) -> dict[str, Any]:
             else:
                 left_out["row has more fields than the header" if product.malformed else "no category"] += 1
 
-    seen, rows_seen, outcomes = Seen(model.folder), 0, []
+    seen, rows_seen, outcomes = load_seen(model.folder), 0, []
     notes: Counter[str] = Counter()
     for batch, scores in model.scored(labelled(), "Evaluating"):
         outcomes += judge(scores, [model.taxonomy.respell(product.label) for product in batch.products], model.taxonomy)
-        notes.update(filter(None, map(batch.note, range(len(batch.products)))))
-        rows_seen += seen.count(batch)
+        notes.update(filter(None, (batch.note(row, model.scorer.reads) for row in range(len(batch.products)))))
+        rows_seen += count_seen(batch, seen)
     if not outcomes:
         raise InputError("No row has a category, so there is nothing to evaluate. `predict` needs no labels.")
     metrics = summarise(outcomes, model.taxonomy)

@@ -1,23 +1,35 @@
 """What a model was fit on, as digests, so that an evaluation can count the rows that are not new to it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from pmtl_lightning.catalog.survey import Row
+from pmtl_lightning.config import Modality
 from pmtl_lightning.model.scorer import Batch
 
 SEEN_FILE = "seen.npy"
 
 
-def save_seen(folder: Path, rows: Iterable[Row]) -> None:
-    np.save(folder / SEEN_FILE, np.unique(np.array([row.photo for row in rows if row.photo], np.uint64)))
+def _text_digest(title: str, details: str) -> int:
+    return xxhash.xxh3_64_intdigest((title or details).casefold().encode()) if title or details else 0
 
 
-class Seen:
-    def __init__(self, folder: Path) -> None:
-        self.digests = set(np.load(folder / SEEN_FILE).tolist())
+def digests_of(rows: Iterable[Row], reads: Collection[Modality]) -> set[int]:
+    pairs = ((row.photo * ("image" in reads), _text_digest(row.title, row.details) * ("text" in reads)) for row in rows)
+    return {digest for pair in pairs for digest in pair if digest}
 
-    def count(self, batch: Batch) -> int:
-        return sum(photo.digest in self.digests for photo in batch.photos)
+
+def save_seen(folder: Path, digests: set[int]) -> None:
+    np.save(folder / SEEN_FILE, np.array(sorted(digests), np.uint64))
+
+
+def load_seen(folder: Path) -> set[int]:
+    return set(np.load(folder / SEEN_FILE).tolist())
+
+
+def count_seen(batch: Batch, seen: set[int]) -> int:
+    photos = [photo.digest for photo in batch.photos] or [0] * len(batch.products)
+    return sum(photo in seen or _text_digest(*texts) in seen for photo, texts in zip(photos, batch.texts, strict=True))

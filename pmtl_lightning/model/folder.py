@@ -7,6 +7,7 @@ from pmtl_lightning.files import read_versioned
 
 MODEL_FILE = "model.json"
 MODEL_FORMAT = 1
+MEMBERS = "members"
 RUN_FILE = "run.json"
 RUN_FORMAT = 1
 UNFINISHED_SUFFIXES = (".partial", ".replaced")

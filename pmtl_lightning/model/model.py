@@ -13,10 +13,9 @@ from pmtl_lightning.catalog.products import Product, ProductReader, open_product
 from pmtl_lightning.catalog.tables import table_of_records
 from pmtl_lightning.config import Columns
 from pmtl_lightning.files import read_versioned, write_json
-from pmtl_lightning.model import chain
 from pmtl_lightning.model.decoding import best_paths
 from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT, find_model
-from pmtl_lightning.model.scorer import Batch, Scorer, Scores
+from pmtl_lightning.model.scorer import Batch, Scores, load_scorer
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.taxonomy import Taxonomy, show
 
@@ -25,8 +24,7 @@ if TYPE_CHECKING:
 
 Rows: TypeAlias = "str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]"
 
-SCORERS = {chain.KIND: chain.ChainScorer}
-BATCH_ROWS = 32
+BATCH_ROWS = 256
 CONFIDENCE_DIGITS = 6
 
 
@@ -55,7 +53,7 @@ class Model:
         self.taxonomy, self.columns = manifest.taxonomy, manifest.columns
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
-            self.scorer: Scorer = SCORERS[manifest.scorer["kind"]](self.folder, manifest.scorer, self.taxonomy, device)
+            self.scorer = load_scorer(self.folder, manifest.scorer, self.taxonomy, device)
 
     @property
     def output_columns(self) -> dict[str, type]:
@@ -78,8 +76,11 @@ class Model:
         else:
             return []
         reader = ProductReader(table, self.columns, labels=labels)
-        if self.scorer.reads == {"image"} and not reader.images and isinstance(rows, str | PathLike):
-            raise reader.lacks("'image', which is all that this model reads,")
+        offered = {"image": reader.images, "text": reader.title or reader.details}
+        if isinstance(rows, str | PathLike) and not any(offered[modality] for modality in self.scorer.reads):
+            raise reader.lacks(
+                f"'{'image' if 'image' in self.scorer.reads else 'title'}', which is all that this model reads,"
+            )
         return reader
 
     def scored(self, products: Iterable[Product], label: str) -> Iterator[tuple[Batch, Scores]]:
@@ -101,7 +102,9 @@ class Model:
             for row, ((path, chance), scored) in enumerate(decoded):
                 category, confidence = (show(path), round(chance, CONFIDENCE_DIGITS)) if scored else ("", None)
                 category_id = self.taxonomy.id_of.get(path, "") if scored else ""
-                yield (batch.products[row].id, category, confidence, batch.note(row), category_id)[:width]
+                yield (batch.products[row].id, category, confidence, batch.note(row, self.scorer.reads), category_id)[
+                    :width
+                ]
 
 
 def _records(rows: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> list[Mapping[str, Any]]:

@@ -1,7 +1,10 @@
 """What every kind of model takes and gives."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +13,19 @@ from torch import Tensor
 from pmtl_lightning.catalog.images import Decoded, first_readable, in_threads
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.config import Modality
+from pmtl_lightning.errors import InputError
+from pmtl_lightning.taxonomy import Taxonomy
+
+KINDS = ("chain", "ngram", "extractor", "fusion")
+TOP_LEAVES = 32
+
+
+class Top(NamedTuple):
+    """The best few leaves of each row: all that is stored of its scores, and all that a fusion reads of them."""
+
+    leaves: Tensor
+    log_probs: Tensor
+    scored: Tensor
 
 
 class Scores(NamedTuple):
@@ -18,13 +34,30 @@ class Scores(NamedTuple):
     log_probs: Tensor
     scored: Tensor
 
+    @classmethod
+    def of(cls, log_probs: Tensor, scored: Tensor) -> "Scores":
+        """From the scores of the scored rows alone."""
+        return cls(torch.zeros(len(scored), log_probs.shape[1]).index_put((scored,), log_probs), scored)
+
+    def top(self) -> Top:
+        best = self.log_probs.topk(min(TOP_LEAVES, self.log_probs.shape[1]))
+        return Top(best.indices, best.values, self.scored)
+
 
 class Batch:
-    """Some products. Their photos are decoded when a model first asks for them."""
+    """Some products. Their texts are cleaned, and their photos decoded, when a model first asks for them."""
 
     def __init__(self, products: Sequence[Product]) -> None:
         self.products = products
         self.photos: list[Decoded] = []
+
+    @cached_property
+    def texts(self) -> list[tuple[str, str]]:
+        return [product.texts() for product in self.products]
+
+    def with_text(self) -> tuple[list[tuple[str, str]], Tensor]:
+        """The titles and details of the rows that have any, and which rows those are."""
+        return [pair for pair in self.texts if any(pair)], torch.tensor([any(pair) for pair in self.texts])
 
     def pixels(self, size: int) -> tuple[Tensor, Tensor]:
         """The photos that could be read, and which rows they belong to."""
@@ -33,14 +66,25 @@ class Batch:
         stacked = np.stack(squares) if squares else np.zeros((0, size, size, 3), np.uint8)
         return torch.from_numpy(stacked), torch.tensor([photo.pixels is not None for photo in self.photos])
 
-    def note(self, row: int) -> str:
+    def note(self, row: int, reads: Collection[Modality]) -> str:
         """Why the row was degraded or not scored."""
         if self.products[row].malformed:
             return "row has more fields than the header"
-        return self.photos[row].note if self.photos else ""
+        no_title = "text" in reads and not any(self.texts[row])
+        return "; ".join(filter(None, ["no title" * no_title, self.photos[row].note if self.photos else ""]))
 
 
 class Scorer(Protocol):
     reads: frozenset[Modality]
 
     def __call__(self, batch: Batch) -> Scores: ...
+
+
+def load_scorer(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> Scorer:
+    """Each kind of model has a module of its name, which is imported only when it is needed."""
+    if description["kind"] not in KINDS:
+        raise InputError(f"{folder} holds a model of the kind '{description['kind']}'. Upgrade pmtl-stage.")
+    scorer: Scorer = import_module(f"pmtl_lightning.model.{description['kind']}").load(
+        folder, description, taxonomy, device
+    )
+    return scorer

@@ -1,6 +1,8 @@
-"""Image backbones from timm and torchvision, each with the preprocessing that belongs to its weights."""
+"""Image backbones from timm, torchvision and Hugging Face, each with the preprocessing that belongs to its weights."""
 
+import inspect
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,9 +10,12 @@ from torch import Tensor, nn
 
 from pmtl_lightning.config import ImageEncoder
 from pmtl_lightning.errors import InputError, unknown_name
+from pmtl_lightning.files import write_json
+from pmtl_lightning.networks.encoder import Encoder, first_line, hub_source, load_transformer, loading
 
 TORCHVISION = "torchvision/"
 CONV4_SIZE = 84
+PHOTOS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -22,44 +27,49 @@ class _Backbone:
     hub_repository: str | None = None
 
 
-class PooledEncoder(nn.Module):
+class PooledEncoder(Encoder):
     """Maps images with values from 0 to 1 to one vector each."""
 
     mean: Tensor
     std: Tensor
 
     def __init__(self, settings: ImageEncoder) -> None:
-        super().__init__()
-        build = _conv4 if settings.name == "conv4" else _torchvision if settings.name.startswith(TORCHVISION) else _timm
-        try:
+        name = settings.name
+        build = _timm if "/" not in name.removeprefix("timm/") else _transformer
+        build = _conv4 if name == "conv4" else _torchvision if name.startswith(TORCHVISION) else build
+        with loading(settings):
             backbone = build(settings)
-        except InputError:
-            raise
-        except Exception as error:  # each hub client and each file format fails in its own way
-            source = settings.weights or "its hub"
-            raise InputError(
-                f"The encoder {settings.name} could not be loaded from {source} ({_first_line(error)}). "
-                "Without a network, name a local file in the encoder's `weights` setting."
-            ) from error
-        self.name, self.size, self.hub_repository = settings.name, backbone.size, backbone.hub_repository
-        self.network = backbone.network
+        self.size, self.is_transformer = backbone.size, build is _transformer
+        super().__init__(settings.model_copy(update={"size": self.size}), backbone.network, backbone.hub_repository)
         self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1))
+        resizable = "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if resizable else {}
         self.to(memory_format=torch.channels_last)
         try:
             with torch.no_grad():
                 self.width = int(self.eval()(torch.zeros(1, 3, self.size, self.size)).shape[1])
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(f"{self.name} cannot take photos of size {self.size}: {_first_line(error)}") from error
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(f"{name} cannot take photos of size {self.size}: {first_line(error)}") from error
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
         normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        return self.network(normalised).float()
+        output = self.network(normalised, **self.options)
+        if self.is_transformer:
+            pooled = output.get("pooler_output")
+            output = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        return output.float()
 
-    def blank_settings(self) -> ImageEncoder:
-        """Settings that build this architecture with no download, for stored weights to be loaded into."""
-        return ImageEncoder(name=self.name, pretrained=False, size=self.size)
+    @torch.no_grad()
+    def embed(self, pixels: Tensor) -> Tensor:
+        """Features, on the CPU, of any number of decoded photos."""
+        parts = [self(as_images(part.to(self.device))).cpu() for part in pixels.split(PHOTOS_AT_ONCE) if len(part)]
+        return torch.cat([torch.zeros(0, self.width), *parts])
+
+    def save_preprocessing(self, folder: Path) -> None:
+        described = {"image_mean": self.mean.flatten().tolist(), "image_std": self.std.flatten().tolist()}
+        write_json(folder / "preprocessor_config.json", described)
 
 
 def as_images(pixels: Tensor) -> Tensor:
@@ -67,8 +77,14 @@ def as_images(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).float().div_(255)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _transformer(settings: ImageEncoder) -> _Backbone:
+    from transformers import ImageProcessingMixin
+
+    source, repository = hub_source(settings)
+    network = load_transformer(settings, tower="vision_config")
+    preprocessing = ImageProcessingMixin.get_image_processor_dict(source)[0]
+    size = settings.size or getattr(network.config, "image_size", 224)
+    return _Backbone(network, size, preprocessing["image_mean"], preprocessing["image_std"], repository)
 
 
 def _conv4(settings: ImageEncoder) -> _Backbone:

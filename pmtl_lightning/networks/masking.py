@@ -17,6 +17,14 @@ def log_softmax_among_siblings(logits: Tensor, parents: Tensor, parent_count: in
     return logits - log_sum_by_group(logits, parents, parent_count)[:, parents]
 
 
+def span_cross_entropy(logits: Tensor, spans: Tensor, smoothing: float) -> Tensor:
+    """The loss of a flat head. A label is a span of leaves, so one that stops at an inner node teaches what it has."""
+    log_probs = logits.float().log_softmax(1)
+    leaves = torch.arange(logits.shape[1], device=logits.device)
+    inside = log_probs.masked_fill((leaves < spans[:, :1]) | (leaves >= spans[:, 1:]), -torch.inf).logsumexp(1)
+    return -(1 - smoothing) * inside.mean() - smoothing * log_probs.mean()
+
+
 def masked_cross_entropy(logits: Tensor, targets: Tensor, parents: Tensor, masking: str, smoothing: float) -> Tensor:
     """The loss among the children of each row's true parent.
 

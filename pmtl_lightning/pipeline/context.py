@@ -1,34 +1,42 @@
 """What a stage is given to work with, and the steps that stages share."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.pixels import read_pixels, write_pixels
 from pmtl_lightning.catalog.prepared import Prepared
+from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
-from pmtl_lightning.files import digest, write_json
+from pmtl_lightning.evaluation.seen import digests_of, load_seen, save_seen
+from pmtl_lightning.files import digest, digest_files, write_json
+from pmtl_lightning.graph import Step
+from pmtl_lightning.model.folder import MEMBERS
+from pmtl_lightning.model.model import Manifest
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.pipeline.job import Job
-from pmtl_lightning.pipeline.run_folder import METRICS_FILE
+from pmtl_lightning.pipeline.pretrained import cached_weights
+from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
+from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
 from pmtl_lightning.progress import Progress
-from pmtl_lightning.recipes import Step
 from pmtl_lightning.taxonomy import Taxonomy
+from pmtl_lightning.training.folds import unseen_fits
 from pmtl_lightning.training.ranks import Ranks
 
 ScoreRows = Callable[[Sequence[int]], Scores]
 
-BATCH_ROWS = 64
-UNSEEN_FILE = "unseen.safetensors"
-UNSEEN_LEAVES = 32
+BATCH_ROWS = 256
+# A training curve is for watching, so it makes do with a sample: this share of an epoch, or this many rows.
+CURVE_SHARE = 0.02
+CURVE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -41,14 +49,65 @@ class Context:
     def folder(self) -> Path:
         return self.job.folder.partial(self.step.name)
 
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "training.ckpt"
+
     @cached_property
     def prepared(self) -> Prepared:
         return Prepared.load(self.job.folder.stage("prepare"))
 
     @cached_property
+    def taxonomy(self) -> Taxonomy:
+        """The tree, cut at this stage's depth."""
+        return self.prepared.taxonomy.cut(self.step.depth) if self.step.depth else self.prepared.taxonomy
+
+    @cached_property
     def seed(self) -> int:
         """Each stage has randomness of its own."""
         return int(digest([self.job.config.seed, self.step.name])[:8], 16)
+
+    @cached_property
+    def fits(self) -> np.ndarray:
+        """For each row, which of a quick model's fits has not seen it."""
+        return unseen_fits([row.fold for row in self.prepared.rows])
+
+    def solve(self, work: Callable[["Context"], Record]) -> Record:
+        """Do a quick fit in the first process, while the others wait."""
+        alone = self if self.ranks.size == 1 else replace(self, ranks=Ranks(self.ranks.device))
+        return self.ranks.on_first(lambda: work(alone))
+
+    def readable(self, rows: Sequence[int]) -> Tensor:
+        """Which of the rows have something that this stage reads."""
+        return torch.tensor([any(map(self.prepared.rows[row].has, self.step.reads)) for row in rows], dtype=torch.bool)
+
+    @cached_property
+    def spans(self) -> dict[int, tuple[int, int]]:
+        """The rows that this stage is fit on, each with the span of leaves that its label allows."""
+        rows, depth, spans = self.prepared.on(self.step.fit_on), self.taxonomy.depth, self.taxonomy.spans
+        labels = (
+            (row, self.prepared.rows[row].label[:depth])
+            for row, ok in zip(rows, self.readable(rows).tolist(), strict=True)
+            if ok
+        )
+        return {row: spans[label] for row, label in labels if label in spans}
+
+    @cached_property
+    def targets(self) -> dict[int, int]:
+        """Those of `spans` whose label leaves only one leaf, each with that leaf."""
+        return {row: start for row, (start, end) in self.spans.items() if end - start == 1}
+
+    def require(self, rows: Collection[int]) -> None:
+        if not rows:
+            sides = " or ".join(self.step.fit_on)
+            raise InputError(
+                f"{self.step.name} has nothing to learn from: no {sides} row has both a label and what it reads."
+            )
+
+    @cached_property
+    def unspent(self) -> list[int]:
+        """The rows for which this stage's model has unseen scores, test rows among them."""
+        return [index for index, row in enumerate(self.prepared.rows) if row.side not in self.step.spent]
 
     def pixels(self, size: int) -> np.ndarray:
         """The photo of each prepared row."""
@@ -61,7 +120,7 @@ class Context:
                 for outdated in cache.glob("*pixels-*"):
                     if photos not in outdated.name or f"-{size}.bin" in outdated.name:
                         outdated.unlink(missing_ok=True)
-                write_pixels(path, self.job.config.data, rows, size)
+                write_pixels(path, self.job.data, rows, size)
 
         self.ranks.on_first(ensure)
         return read_pixels(path, size)
@@ -74,30 +133,49 @@ class Context:
                 yield (batch := own[start : start + BATCH_ROWS])
                 progress.advance(len(batch))
 
-    def assess(
-        self, rows: Sequence[int], score: ScoreRows, taxonomy: Taxonomy
-    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The rows' metrics, and the best few scores of each scored row. The ranks share the work."""
-        outcomes: list[Outcome] = []
-        best: list[tuple[np.ndarray, ...]] = []
-        for batch in self.own_batches(rows, "scoring"):
-            scores = score(batch)
-            outcomes += judge(scores, [self.prepared.rows[row].label for row in batch], taxonomy)
-            top = scores.log_probs.topk(min(UNSEEN_LEAVES, len(taxonomy.leaves)))
-            best.append(
-                tuple(part[scores.scored].numpy() for part in (torch.tensor(batch), top.indices.int(), top.values))
-            )
-        parts = [torch.from_numpy(np.concatenate(part)) for part in zip(*self.ranks.gather(best), strict=True)]
-        return summarise(self.ranks.gather(outcomes), taxonomy), dict(
-            zip(("rows", "leaves", "log_probs"), parts, strict=False)
-        )
+    def assess(self, rows: Sequence[int], score: ScoreRows) -> dict[str, Any]:
+        """The rows' metrics. The ranks share the work."""
+        outcomes = [
+            outcome for batch in self.own_batches(rows, "scoring") for outcome in self._judge(batch, score(batch))
+        ]
+        return summarise(self.ranks.gather(outcomes), self.taxonomy)
 
-    def report(self, score: ScoreRows, taxonomy: Taxonomy) -> None:
-        """Store the finished model's metrics, and its scores for the held-out rows, which it was not fit on."""
-        held_out, unseen = self.assess(self.prepared.on(splits.HELD_OUT), score, taxonomy)
-        metrics = {"held-out": held_out}
-        if test_rows := self.prepared.on([splits.TEST]):
-            metrics["test"] = self.assess(test_rows, score, taxonomy)[0]
+    def _judge(self, rows: Sequence[int], scores: Scores) -> list[Outcome]:
+        return judge(scores, [self.prepared.rows[row].label for row in rows], self.taxonomy)
+
+    def curve_accuracy(self, score: ScoreRows) -> Callable[[], float | None]:
+        rows = [row for row in self.unspent if self.prepared.rows[row].side in splits.HELD_OUT]
+        random.Random(self.seed).shuffle(rows)
+        rows = sorted(rows[: max(CURVE_ROWS, round(CURVE_SHARE * len(self.spans)))])
+        return lambda: self.assess(rows, score)["leaf_accuracy"]
+
+    def report(self, score: ScoreRows, rows: Sequence[int] | None = None, prefix: str = "") -> None:
+        """Store the model's scores for rows that are new to it, and its metrics on the held-out and the test ones."""
+        best: list[tuple[np.ndarray, ...]] = []
+        outcomes: dict[str, list[Outcome]] = {"held-out": []}
+        if self.prepared.on([splits.TEST]):
+            outcomes["test"] = []
+        for name, sides in (("", [splits.TRAIN]), ("held-out", splits.HELD_OUT), ("test", [splits.TEST])):
+            own = [row for row in (self.unspent if rows is None else rows) if self.prepared.rows[row].side in sides]
+            for batch in self.own_batches(sorted(own, key=self.fits.__getitem__), "scoring"):
+                best.append(Unseen.part_of(batch, scores := score(batch)))
+                if name:
+                    outcomes[name] += self._judge(batch, scores)
+        unseen = Unseen.joined(self.ranks.gather(best))
+        metrics = {name: summarise(self.ranks.gather(own), self.taxonomy) for name, own in outcomes.items()}
         if self.ranks.first:
-            save_file(unseen, self.folder / UNSEEN_FILE)
-            write_json(self.folder / METRICS_FILE, metrics)
+            unseen.save(self.folder / (prefix + UNSEEN_FILE))
+            write_json(self.folder / (prefix + METRICS_FILE), metrics)
+
+    def store(self, description: dict[str, Any], hub_repository: str | None = None) -> Record:
+        """Make the folder, which holds the weights already, a model. Returns what goes into the stage's marker."""
+        Manifest(self.taxonomy, self.job.data.columns, description).save(self.folder)
+        seen = digests_of((self.prepared.rows[row] for row in self.spans), self.step.reads)
+        save_seen(self.folder, seen.union(*(load_seen(self.job.folder.stage(name)) for name in self.step.inputs)))
+        # The unseen scores are among these files, and the inputs' outputs stand for the members' copies.
+        weights = sorted(
+            path for path in self.folder.rglob("*.safetensors") if MEMBERS not in path.relative_to(self.folder).parts
+        )
+        inputs = [(self.job.folder.finished(name) or {})["output"] for name in self.step.parents]
+        output = digest([digest_files(*weights), description, inputs])
+        return {"output": output, "pretrained": cached_weights(filter(None, [hub_repository]))}

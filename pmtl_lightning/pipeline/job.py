@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pmtl_lightning.config import Config
+from pmtl_lightning.config import Config, Data
 from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.pipeline.run_folder import RunFolder
 from pmtl_lightning.recipes import Layer, Recipe, user_layers
@@ -80,3 +80,11 @@ class Job:
     @property
     def config(self) -> Config:
         return self.recipe.config
+
+    @cached_property
+    def data(self) -> Data:
+        """The catalog as this recipe reads it. One that has no stage for photos never opens them."""
+        data = self.config.data
+        if any("image" in step.reads for step in self.recipe.steps(1).values()):
+            return data
+        return data.model_copy(update={"columns": data.columns.model_copy(update={"image": []})})

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.graph import Step
 from pmtl_lightning.pipeline.job import Job
-from pmtl_lightning.recipes import Step
 
 SIGTERM_STATUS = 143
 POLL_SECONDS = 0.1

@@ -1,5 +1,6 @@
 """Which stages a target needs, and the state of each. Planning writes nothing and does not import torch."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,13 +9,13 @@ from typing import Any, Literal
 
 from pmtl_lightning.catalog.sources import Sources
 from pmtl_lightning.catalog.survey import Survey, survey
-from pmtl_lightning.config import Level, Prepare
+from pmtl_lightning.config import Columns, Extractor, Level, Prepare, Stage
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest, read_json, write_json
+from pmtl_lightning.graph import Step
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.pretrained import cached_weights, local_weights
 from pmtl_lightning.pipeline.run_folder import Record
-from pmtl_lightning.recipes import Step
 
 SOURCES_FILE = "sources.json"
 
@@ -34,6 +35,12 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
+def _defaults(settings: Stage) -> dict[str, Any]:
+    if isinstance(settings, Prepare):
+        return {"columns": Columns().model_dump()}
+    return type(settings).model_construct().model_dump(mode="json")
+
+
 class Planner:
     """`thorough` is for `run`, which needs the photos opened anyway. `plan` opens them only to compare."""
 
@@ -43,7 +50,7 @@ class Planner:
 
     @cached_property
     def survey(self) -> Survey:
-        found = survey(self.job.config.data, self.job.config.seed, open_photos=self._thorough)
+        found = survey(self.job.data, self.job.config.seed, open_photos=self._thorough)
         if found.blockers:
             raise InputError(" ".join(found.blockers))
         return found
@@ -51,13 +58,13 @@ class Planner:
     @cached_property
     def _request(self) -> str:
         """Everything but the files' content that goes into a survey."""
-        return digest([self.job.config.data.model_dump(mode="json"), self.job.config.seed])
+        return digest([self.job.data.model_dump(mode="json"), self.job.config.seed])
 
     @cached_property
     def catalog(self) -> Record:
         """The catalog's digest, depth and modalities: from the run folder, as long as no file of it was touched."""
         stored_in = self.folder.stage("prepare") / SOURCES_FILE
-        if self.job.config.data.table and stored_in.is_file():
+        if self.job.data.table and stored_in.is_file():
             stored = read_json(stored_in)
             if stored["request"] == self._request and Sources(**stored["sources"]).unchanged():
                 return dict(stored["catalog"])
@@ -73,36 +80,29 @@ class Planner:
     @cached_property
     def steps(self) -> list[Step]:
         """The target and all that it needs, parents first."""
-        graph = self.job.recipe.steps(self.catalog["depth"])
-        name = self.job.target or self._best_output(graph)
-        if name and name not in graph:
-            depth = self.catalog["depth"]
-            raise InputError(
-                f"There is no {name}: the catalog's taxonomy is {depth} deep. The stages are: {', '.join(graph)}."
-            )
-        if not name or not self._suits(graph[name]):
-            raise self._no_photos(name, self._best_output(graph))
+        depth = self.catalog["depth"]
+        graph = self.job.recipe.steps(depth, self.catalog["modalities"])
+        everything = self.job.recipe.steps(depth)
+        # A template among the outputs stands for its deepest level.
+        outputs = [name if name in everything else f"{name}{depth}" for name in self.job.config.outputs]
+        names = [self.job.target] if self.job.target else outputs or list(everything)[-1:]
+        name = next((name for name in names if name in graph), names[0])
+        if name not in everything:
+            raise InputError(f"There is no {name}: the taxonomy is {depth} deep. The stages are: {', '.join(graph)}.")
+        if name not in graph:
+            raise self._unsuited(everything[name])
         needed = {name}
         for step in reversed(graph.values()):
             if step.name in needed:
                 needed.update(step.parents)
         return [step for step in graph.values() if step.name in needed]
 
-    def _suits(self, step: Step) -> bool:
-        return not isinstance(step.settings, Level) or "image" in self.catalog["modalities"]
-
-    def _best_output(self, graph: Mapping[str, Step]) -> str | None:
-        """The first of the recipe's outputs that suits the catalog. A template stands for its deepest level."""
-        outputs = self.job.config.outputs or list(graph)[-1:]
-        names = (name if name in graph else f"{name}{self.catalog['depth']}" for name in outputs)
-        return next((name for name in names if name in graph and self._suits(graph[name])), None)
-
-    def _no_photos(self, name: str | None, instead: str | None) -> InputError:
-        table = self.job.config.data.table
-        remedy = f"`pmtl-stage run {instead} --data {table}` trains on the titles." if instead else ""
+    def _unsuited(self, step: Step) -> InputError:
+        needs, has = ("photos", "text") if "image" in step.reads else ("text", "photos")
+        command = shlex.join(["pmtl-stage", "run", "--data", str(self.job.data.table)])
         return InputError(
-            f"{name or 'This recipe'} learns from photos, and the catalog has none that can be read. "
-            + (remedy or f"`pmtl-stage check {table}` says why.")
+            f"{step.name} learns from {needs}, and the catalog has none that can be read. "
+            f"`{command}` learns from its {has}."
         )
 
     def wanted(self, step: Step) -> Record:
@@ -110,17 +110,22 @@ class Planner:
         settings = step.settings.model_dump(mode="json")
         inputs = {parent: (self.folder.finished(parent) or {}).get("output") for parent in step.parents}
         if isinstance(step.settings, Prepare):
-            settings = {"seed": self.job.config.seed, "columns": self.job.config.data.columns.model_dump()}
+            settings = {"seed": self.job.config.seed, "columns": self.job.data.columns.model_dump()}
             inputs = {"the data": self.catalog["digest"]}
-        elif isinstance(step.settings, Level) and step.settings.encoder.weights:
-            inputs["the weights file"] = local_weights(step.settings.encoder.weights)
-            settings["encoder"]["weights"] = step.settings.encoder.weights.name
+        elif isinstance(step.settings, Level | Extractor) and (weights := step.settings.encoder.weights):
+            inputs["the weights file"] = local_weights(weights)
+            settings["encoder"]["weights"] = weights.name
         return {"kind": step.settings.kind, "settings": settings, "inputs": inputs}
 
     def _changes(self, step: Step, stored: Record) -> list[str]:
         wanted = self.wanted(step)
         old, new = dict(_flat(stored["settings"])), dict(_flat(wanted["settings"]))
+        # A setting that is newer than the stage had its default then.
+        old = dict(_flat(_defaults(step.settings))) | old
         changes = [f"{key}: {old.get(key)} -> {value}" for key, value in new.items() if old.get(key) != value]
+        if stored["kind"] != wanted["kind"]:
+            changes = [f"kind: {stored['kind']} -> {wanted['kind']}"]
+        changes += [f"{name} is no longer an input" for name in stored["inputs"] if name not in wanted["inputs"]]
         if not (changes and isinstance(step.settings, Prepare)):  # a new seed or mapping explains a new digest
             changes += [
                 f"{name} changed" for name, value in wanted["inputs"].items() if stored["inputs"].get(name) != value

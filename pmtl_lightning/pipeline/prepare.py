@@ -17,7 +17,7 @@ def build(planner: Planner, folder: Path) -> Record:
     from pmtl_lightning.catalog.generated import generated_records
     from pmtl_lightning.catalog.prepared import Prepared
 
-    found, data = planner.survey, planner.job.config.data
+    found, data = planner.survey, planner.job.data
     Prepared(found.rows, found.taxonomy).save(folder)
     write_json(folder / SUMMARY_FILE, found.summary())
     write_table(

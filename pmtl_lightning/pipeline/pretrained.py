@@ -8,9 +8,9 @@ from pmtl_lightning.files import digest_files
 
 
 def local_weights(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist.")
-    return digest_files(path)
+    if not path.exists():
+        raise InputError(f"The weights {path} do not exist.")
+    return digest_files(*(sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]))
 
 
 def cached_weights(repositories: Iterable[str]) -> dict[str, str]:

@@ -13,23 +13,27 @@ from typing import TYPE_CHECKING, Any
 
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest, read_json
+from pmtl_lightning.graph import Step
 from pmtl_lightning.pipeline import prepare
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.launch import launch
 from pmtl_lightning.pipeline.plan import Planner, Status
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
 from pmtl_lightning.progress import duration, say
-from pmtl_lightning.recipes import Step
 
 if TYPE_CHECKING:
     from pmtl_lightning.training.ranks import Ranks
 
-LIBRARIES = ("pmtl-stage", "torch", "torchvision", "lightning", "timm", "numpy", "pillow")
+LIBRARIES = ("pmtl-stage", "torch", "torchvision", "lightning", "timm", "transformers", "numpy", "numba", "pillow")
+BUILDERS = {"text": "extractor", "image": "extractor"}
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """`metrics` holds, for each stage with a model, its metrics on the `held-out` rows and on any `test` rows."""
+    """`metrics` holds, for each stage with a model, its metrics on the `held-out` rows and on any `test` rows.
+
+    `comparison` holds a line for each model that a `choice` stage set side by side.
+    """
 
     folder: Path
     target: str
@@ -37,6 +41,7 @@ class RunResult:
     catalog: dict[str, Any]
     metrics: dict[str, dict[str, Any]]
     seconds: dict[str, float]
+    comparison: list[dict[str, Any]]
 
     @property
     def model(self) -> Path:
@@ -95,7 +100,7 @@ def _refuse_stale(job: Job, statuses: Sequence[Status]) -> None:
 
 
 def build_stages(job: Job, steps: Sequence[Step], ranks: "Ranks") -> None:
-    """Every rank calls this. Each kind of stage has a module of its name, with a `build` function."""
+    """Every rank calls this. A stage is built by the module that is named after its kind, or in `BUILDERS`."""
     import torch
 
     from pmtl_lightning.pipeline.context import Context
@@ -103,7 +108,9 @@ def build_stages(job: Job, steps: Sequence[Step], ranks: "Ranks") -> None:
     planner = Planner(job, thorough=True)
     with torch.random.fork_rng(devices=[]):  # training reseeds torch, and a Python caller has draws of its own
         for step in steps:
-            build = import_module(f"pmtl_lightning.pipeline.{step.settings.kind}").build
+            build = import_module(
+                f"pmtl_lightning.pipeline.{BUILDERS.get(step.settings.kind, step.settings.kind)}"
+            ).build
             _build(planner, step, partial(build, Context(job, step, ranks)), ranks.on_first)
 
 
@@ -149,4 +156,5 @@ def _result(job: Job, steps: Sequence[Step], built: list[str]) -> RunResult:
         read_json(folder.stage("prepare") / prepare.SUMMARY_FILE),
         {name: read_json(path) for name, path in reports.items() if path.exists()},
         {step.name: (folder.finished(step.name) or {})["seconds"] for step in steps},
+        (folder.finished(steps[-1].name) or {}).get("comparison", []),
     )

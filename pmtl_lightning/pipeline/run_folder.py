@@ -15,7 +15,7 @@ Record = dict[str, Any]
 
 STARTED_FILE = "stage.json"
 DONE_FILE = "done.json"
-CHECKPOINT_FILE = "resume.ckpt"
+CHECKPOINTS = "*.ckpt"
 METRICS_FILE = "metrics.json"
 PARTIAL, REPLACED = UNFINISHED_SUFFIXES
 
@@ -55,7 +55,7 @@ class RunFolder:
         return _record(self.partial(name) / STARTED_FILE)
 
     def has_progress(self, name: str) -> bool:
-        return any((self.partial(name) / file).exists() for file in (CHECKPOINT_FILE, DONE_FILE))
+        return any(self.partial(name).glob(CHECKPOINTS))
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
@@ -79,8 +79,11 @@ class RunFolder:
         if folder.exists() and not (folder / STARTED_FILE).exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is in the way, and is not a stage's folder. Move it, or use another --out.")
         if resume:
-            for draft in self.partial(name).glob(".*.tmp"):
-                draft.unlink()
+            # Only checkpoints are whole for certain.
+            kept = {STARTED_FILE, *(path.name for path in self.partial(name).glob(CHECKPOINTS))}
+            for path in self.partial(name).iterdir():
+                if path.name not in kept:
+                    (shutil.rmtree if path.is_dir() else Path.unlink)(path)
         else:
             shutil.rmtree(self.partial(name), ignore_errors=True)
             write_json(self.partial(name) / STARTED_FILE, {"format": RUN_FORMAT, **record})
@@ -92,5 +95,6 @@ class RunFolder:
             shutil.rmtree(replaced, ignore_errors=True)
             folder.rename(replaced)
         partial.rename(folder)
-        (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+        for checkpoint in folder.glob(CHECKPOINTS):
+            checkpoint.unlink()
         shutil.rmtree(replaced, ignore_errors=True)

@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pmtl_lightning.config import Trained
 from pmtl_lightning.networks.augment import DRAWS
+
+Fetch = Callable[[np.ndarray], dict[str, Tensor]]
 
 ORDER, AUGMENTATION, NETWORK = range(3)
 
@@ -31,14 +35,15 @@ class Schedule:
     seed: int
     rows: int
     batch_size: int
-    epochs: int
+    steps: int
 
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.rows * self.epochs / self.batch_size)
+    @classmethod
+    def of(cls, settings: Trained, seed: int, rows: int) -> Self:
+        steps = settings.steps or math.ceil(rows * settings.epochs / settings.batch_size)
+        return cls(seed, rows, settings.batch_size, steps)
 
     def epochs_done(self, steps: int) -> int:
-        return min(self.epochs, steps * self.batch_size // self.rows)
+        return steps * self.batch_size // self.rows
 
     def rows_at(self, step: int) -> np.ndarray:
         epochs, places = np.divmod(step * self.batch_size + np.arange(self.batch_size), self.rows)
@@ -55,7 +60,7 @@ class Batches(torch.utils.data.Dataset[dict[str, Tensor]]):
     """One rank's part of each step's batch. `fetch` turns row numbers into tensors."""
 
     schedule: Schedule
-    fetch: Callable[[np.ndarray], dict[str, Tensor]]
+    fetch: Fetch
     own: slice
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:

@@ -18,8 +18,6 @@ from pmtl_lightning.progress import Progress, say
 from pmtl_lightning.training.module import StageModule
 from pmtl_lightning.training.ranks import Ranks
 
-CURVE_FILE = "curve.json"
-
 
 class Journal(Callback):
     """Counts steps, scores the held-out rows after each epoch, and keeps the checkpoint from which a run resumes.
@@ -55,11 +53,10 @@ class Journal(Callback):
         self.epoch_steps += 1
         self.epoch_seconds += time.monotonic() - self.ticked
         self.progress.advance()
-        if (epoch := module.schedule.epochs_done(module.steps_done)) > module.schedule.epochs_done(
-            module.steps_done - 1
-        ):
+        epoch, last = module.schedule.epochs_done(module.steps_done), module.steps_done == module.schedule.steps
+        if last or epoch > module.schedule.epochs_done(module.steps_done - 1):
             self._end_epoch(epoch)
-        if self.ranks.first and time.monotonic() - self.saved >= self.checkpoint_seconds:
+        if self.ranks.first and (last or time.monotonic() - self.saved >= self.checkpoint_seconds):
             self._save(trainer.optimizers[0])
         self.ticked = time.monotonic()
 
@@ -75,11 +72,15 @@ class Journal(Callback):
         self.module.train()
         rate = self.epoch_steps * self.module.schedule.batch_size / self.epoch_seconds
         self.curve.append({"epoch": epoch, "loss": loss, "held_out_accuracy": accuracy, "rows_per_second": rate})
-        if self.ranks.first:
-            write_json(self.checkpoint.with_name(CURVE_FILE), self.curve)
+        self.write_curve()
+        epochs = self.module.schedule.epochs_done(self.module.schedule.steps)
         held_out = "" if accuracy is None else f", held-out accuracy {accuracy:.1%}"
-        say(f"{self.name}: epoch {epoch}/{self.module.schedule.epochs}, loss {loss:.3f}{held_out}, {rate:,.0f} rows/s")
+        say(f"{self.name}: epoch {epoch}/{epochs}, loss {loss:.3f}{held_out}, {rate:,.0f} rows/s")
         self.epoch_loss, self.epoch_steps, self.epoch_seconds = torch.zeros(()), 0, 0.0
+
+    def write_curve(self) -> None:
+        if self.ranks.first:
+            write_json(self.checkpoint.with_suffix(".json"), self.curve)
 
     def _save(self, optimizer: torch.optim.Optimizer) -> None:
         state = {
@@ -103,6 +104,7 @@ class Journal(Callback):
         self.module.steps_done, self.module.optimizer_state = state["steps_done"], state["optimizer"]
         self.curve = state["curve"]
         self.epoch_loss, self.epoch_steps, self.epoch_seconds = state["epoch"]
+        self.write_curve()
         say(f"{self.name}: resuming at step {self.module.steps_done:,} of {self.module.schedule.steps:,}")
 
 

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pmtl_lightning.config import Machine
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.training.batches import Batches
+from pmtl_lightning.progress import say
+from pmtl_lightning.training.batches import Batches, Fetch
 from pmtl_lightning.training.callbacks import Journal, KeepSigterm
 from pmtl_lightning.training.module import StageModule
 from pmtl_lightning.training.ranks import Ranks
@@ -38,7 +37,7 @@ def precision(machine: Machine, device: torch.device) -> Literal["32-true", "bf1
 def fit(
     name: str,
     module: StageModule,
-    fetch: Callable[[np.ndarray], dict[str, Tensor]],
+    fetch: Fetch,
     held_out_accuracy: Callable[[], float | None],
     checkpoint: Path,
     machine: Machine,
@@ -51,9 +50,15 @@ def fit(
             f"{name}: BatchNorm needs 2 rows on each of the {ranks.size} devices, and batch_size, which counts all "
             f"devices, is {schedule.batch_size}. Raise it to at least {2 * ranks.size}."
         )
+    say(f"{name}: {schedule.rows:,} rows, on {ranks.size} x {ranks.device.type} in {precision(machine, ranks.device)}")
     journal = Journal(name, module, checkpoint, machine.checkpoint_seconds, ranks, held_out_accuracy)
-    if module.steps_done == schedule.steps:
-        return
+    if module.steps_done < schedule.steps:
+        _train(module, fetch, journal, machine, ranks)
+    module.to(ranks.device).eval()  # Lightning leaves a module on the CPU
+
+
+def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine, ranks: Ranks) -> None:
+    schedule = module.schedule
     own = ranks.share(range(schedule.batch_size))
     on_gpu = ranks.device.type == "cuda"
     loader = DataLoader(
@@ -78,7 +83,7 @@ def fit(
             precision=precision(machine, ranks.device),
             max_epochs=1,  # the loader holds every remaining step
             callbacks=[KeepSigterm(), journal],
-            default_root_dir=checkpoint.parent,
+            default_root_dir=journal.checkpoint.parent,
             use_distributed_sampler=False,
             logger=False,
             enable_checkpointing=False,

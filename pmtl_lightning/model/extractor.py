@@ -1,0 +1,51 @@
+"""A text or image encoder with a flat head, as a model and as a source of features."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmtl_lightning.catalog.text import as_sentence
+from pmtl_lightning.config import Extractor, Image, Modality, Text
+from pmtl_lightning.model.scorer import Batch, Scores
+from pmtl_lightning.model.weights import load_with_encoder, save_with_encoder
+from pmtl_lightning.networks.extractor import ExtractorNetwork
+from pmtl_lightning.networks.image_encoders import PooledEncoder
+from pmtl_lightning.taxonomy import Taxonomy
+
+NAME = "extractor"
+
+
+class ExtractorScorer:
+    def __init__(self, network: ExtractorNetwork) -> None:
+        self.network = network
+        self.reads: frozenset[Modality] = frozenset(filter(None, [network.settings.reads]))
+
+    def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each row's features, which are zero where it has nothing to read, and which rows have some."""
+        encoder = self.network.encoder
+        if isinstance(encoder, PooledEncoder):
+            pixels, present = batch.pixels(encoder.size)
+            found = encoder.embed(pixels)
+        else:
+            texts, present = batch.with_text()
+            found = encoder.embed([as_sentence(*pair) for pair in texts])
+        return torch.zeros(len(present), encoder.width).index_put((present,), found), present
+
+    def scores(self, features: Tensor, present: Tensor) -> Scores:
+        return Scores(self.network.log_probs(features), present)
+
+    def __call__(self, batch: Batch) -> Scores:
+        return self.scores(*self.features(batch))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        settings = save_with_encoder(self.network, folder, NAME)
+        return {"kind": "extractor", "reads": self.network.settings.reads, "settings": settings}
+
+
+def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> ExtractorScorer:
+    settings: Extractor = (Text if description["reads"] == "text" else Image)(**description["settings"])
+    network = load_with_encoder(partial(ExtractorNetwork, leaves=len(taxonomy.leaves)), settings, folder, NAME)
+    return ExtractorScorer(network.to(device).eval())

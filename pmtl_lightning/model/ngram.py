@@ -1,0 +1,51 @@
+"""A linear model over n-grams."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.numpy import load_file, save_file
+from scipy.sparse import csr_array
+
+from pmtl_lightning.config import Modality
+from pmtl_lightning.model.scorer import Batch, Scores
+from pmtl_lightning.model.weights import reading_weights
+from pmtl_lightning.networks.ngrams import count_ngrams, margins, weigh
+from pmtl_lightning.taxonomy import Taxonomy
+
+WEIGHTS_FILE = "ngram.safetensors"
+
+
+@dataclass
+class NgramScorer:
+    """`weights` are buckets by leaves, and give logits."""
+
+    idf: np.ndarray
+    weights: csr_array
+    reads: frozenset[Modality] = frozenset({"text"})
+
+    def __call__(self, batch: Batch) -> Scores:
+        texts, present = batch.with_text()
+        features = weigh(count_ngrams(texts, bits=len(self.idf).bit_length() - 1), self.idf)
+        return Scores.of(torch.from_numpy(margins(features, self.weights)).log_softmax(1), present)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        stored = {
+            "idf": self.idf,
+            "weights": self.weights.data,
+            "leaves": self.weights.indices,
+            "ends": self.weights.indptr,
+        }
+        save_file(stored, folder / WEIGHTS_FILE)
+        return {"kind": "ngram"}
+
+
+def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> NgramScorer:
+    with reading_weights(folder / WEIGHTS_FILE):
+        stored = load_file(folder / WEIGHTS_FILE)
+        shape = (len(stored["idf"]), len(taxonomy.leaves))
+        weights = csr_array((stored["weights"], stored["leaves"], stored["ends"]), shape=shape)
+        weights.check_format()  # the compiled product trusts these indexes
+    return NgramScorer(stored["idf"], weights)

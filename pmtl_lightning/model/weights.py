@@ -1,0 +1,60 @@
+"""Networks on disk, as safetensors. They load with no network and no model cache."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from pmtl_lightning.config import Extractor, Level
+from pmtl_lightning.errors import InputError
+from pmtl_lightning.networks.encoder import quiet_transformers
+
+S = TypeVar("S", Level, Extractor)
+N = TypeVar("N", bound=nn.Module)
+
+BACKBONE = "encoder.network."
+
+
+@contextmanager
+def reading_weights(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError, KeyError, ValueError) as error:
+        raise InputError(f"The weights in {path} are missing or damaged: {error}") from error
+
+
+def save_weights(module: nn.Module, path: Path, without: str | tuple[()] = ()) -> None:
+    state = module.state_dict().items()
+    save_file({name: tensor.cpu().contiguous() for name, tensor in state if not name.startswith(without)}, path)
+
+
+def load_weights(module: N, path: Path, without: str | tuple[()] = ()) -> N:
+    kept = {name: tensor for name, tensor in module.state_dict().items() if name.startswith(without)}
+    with reading_weights(path):
+        module.load_state_dict(kept | load_file(path))
+    return module
+
+
+def save_with_encoder(network: Any, folder: Path, name: str) -> dict[str, Any]:
+    """Store a network that has an `encoder` and `settings`, and return its description for `load_with_encoder`."""
+    encoder = network.encoder
+    if encoder.is_transformer:  # in its own format, which later versions of transformers convert as they load it
+        with quiet_transformers():
+            encoder.network.save_pretrained(folder / name)
+        encoder.save_preprocessing(folder / name)
+    save_weights(network, folder / f"{name}.safetensors", BACKBONE if encoder.is_transformer else ())
+    source = {"pretrained": encoder.is_transformer, "weights": Path(name) if encoder.is_transformer else None}
+    settings = network.settings.model_copy(update={"encoder": encoder.settings.model_copy(update=source)})
+    return dict(settings.model_dump(mode="json"))
+
+
+def load_with_encoder(build: Callable[[S], N], settings: S, folder: Path, name: str) -> N:
+    own_format = settings.encoder.weights is not None
+    if own_format:
+        encoder = settings.encoder.model_copy(update={"weights": (folder / name).absolute()})
+        settings = settings.model_copy(update={"encoder": encoder})
+    return load_weights(build(settings), folder / f"{name}.safetensors", BACKBONE if own_format else ())

@@ -1,0 +1,97 @@
+"""What text and image encoders share: where their weights come from, and what happens when they cannot be had."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pmtl_lightning import config
+from pmtl_lightning.errors import InputError
+
+
+class Encoder(nn.Module):
+    """A backbone that gives `width` features. A Hugging Face one (`is_transformer`) is stored in its own format."""
+
+    width: int
+    is_transformer: bool
+
+    def __init__(self, settings: config.Encoder, network: nn.Module, hub_repository: str | None) -> None:
+        super().__init__()
+        self.settings, self.network, self.hub_repository = settings, network, hub_repository
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def save_preprocessing(self, folder: Path) -> None:
+        """Write what a transformer needs beside its weights."""
+        raise NotImplementedError
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def loading(settings: config.Encoder) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each hub client and each file format fails in its own way
+        advice = "" if settings.weights else " Without a network, name a local copy in the encoder's `weights` setting."
+        source = settings.weights or "its hub"
+        raise InputError(
+            f"The encoder {settings.name} could not be loaded from {source} ({first_line(error)}).{advice}"
+        ) from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its bars and its tables of unused weights would bury the run's own progress."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def hub_source(settings: config.Encoder) -> tuple[str, str | None]:
+    """What to give `from_pretrained`, and the hub repository if the weights come from one."""
+    if settings.weights:
+        return str(settings.weights), None
+    return settings.name, settings.name if settings.pretrained else None
+
+
+def load_transformer(settings: config.Encoder, tower: str) -> Any:
+    """Of a model with two towers, only the one whose config is named `tower`."""
+    from transformers import AutoConfig, AutoModel
+
+    source = hub_source(settings)[0]
+    with quiet_transformers():
+        architecture = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        architecture = getattr(architecture, tower, architecture)
+        options = {"dtype": torch.float32, "trust_remote_code": False}
+        if settings.pretrained:
+            network, report = AutoModel.from_pretrained(
+                source, config=architecture, output_loading_info=True, **options
+            )
+            if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+                raise InputError(f"{source} lacks weights that {settings.name} needs, such as {missing[0]}.")
+        else:
+            network = AutoModel.from_config(architecture, **options)
+    # Weights that no loss reaches would stop DDP. A pooler with weights of its own belongs to a pretraining task.
+    if any(name.startswith("pooler.") for name, _ in network.named_parameters()):
+        network.pooler = None
+    for name, weight in network.named_parameters():
+        weight.requires_grad_(not name.endswith("mask_token"))
+    return network.train()  # it loads in eval mode, and Lightning would leave it so

@@ -1,0 +1,86 @@
+"""Fusing the members' scores. The weights are few and shared by all leaves, so a long tail does not starve them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pmtl_lightning.taxonomy import Taxonomy
+
+CANDIDATES = 24
+HIDDEN_UNITS = 16
+SCALE = 5.0  # brings log-probabilities near unit size
+TINY = 1e-4
+
+
+class Evidence(NamedTuple):
+    """For each row: its candidate leaves, what is known of each, and the members' mean probability of every leaf."""
+
+    candidates: Tensor
+    features: Tensor
+    blend: Tensor
+
+    def outside(self) -> Tensor:
+        """The log of the blend's probability that no candidate is right."""
+        return (self.blend.scatter(1, self.candidates, 0).sum(1) + TINY**2).log()
+
+
+def branches(taxonomy: Taxonomy) -> list[Tensor]:
+    """For each leaf, the number of its parent, and that of its department. A top-level leaf is both itself."""
+    numbered = []
+    for nodes in ([leaf[:-1] or leaf for leaf in taxonomy.leaves], [leaf[:1] for leaf in taxonomy.leaves]):
+        numbers: dict[tuple[str, ...], int] = {}
+        numbered.append(torch.tensor([numbers.setdefault(node, len(numbers)) for node in nodes]))
+    return numbered
+
+
+def gather_evidence(tops: Sequence[tuple[Tensor, Tensor]], groups: Sequence[Tensor], log_sizes: Tensor) -> Evidence:
+    """`tops` hold each member's best leaves and their log-probabilities: all that is stored of an unseen score."""
+    rows, leaves = len(tops[0][0]), len(log_sizes)
+    blend = torch.zeros(rows, leaves)
+    for best, log_probs in tops:
+        chances = log_probs.exp()
+        rest = (
+            ((1 - chances.sum(1, keepdim=True)) / max(1, leaves - best.shape[1]))
+            .clamp(min=1e-30)
+            .minimum(chances[:, -1:])
+        )
+        blend += rest.expand(rows, leaves).scatter(1, best, chances) / len(tops)
+    candidates = blend.topk(min(CANDIDATES, leaves)).indices
+    own, of_branch = [], []
+    for best, log_probs in tops:
+        own.append(log_probs[:, -1:].expand(rows, leaves).scatter(1, best, log_probs).gather(1, candidates))
+        for group in groups:
+            sums = torch.zeros(rows, int(group.max()) + 1).scatter_add(1, group[best], log_probs.exp())
+            of_branch.append((sums.gather(1, group[candidates]) + TINY).log())
+    return Evidence(candidates, torch.stack([*own, *of_branch, log_sizes[candidates]], 2) / SCALE, blend)
+
+
+class ScoreFusion(nn.Module):
+    """Ranks a row's candidates by each member's score for the leaf, its parent and its department, and by its size."""
+
+    def __init__(self, members: int) -> None:
+        super().__init__()
+        width = 3 * members + 1
+        self.members = members
+        self.linear = nn.Parameter(torch.zeros(width))
+        self.curved = nn.Sequential(nn.Linear(width, HIDDEN_UNITS), nn.SiLU(), nn.Linear(HIDDEN_UNITS, 1, bias=False))
+        self.doubt = nn.Parameter(torch.zeros(2))
+
+    def rank(self, features: Tensor) -> Tensor:
+        """With all weights at zero, this is the members' geometric mean."""
+        average = features[..., : self.members].mean(2)
+        return SCALE * (average + features @ self.linear) + self.curved(features)[..., 0]
+
+    def escape(self, outside: Tensor) -> Tensor:
+        """The logit that the right leaf is no candidate."""
+        return outside * (1 + self.doubt[0]) + self.doubt[1]
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        outside = evidence.outside()[:, None]
+        escape = self.escape(outside)
+        others = evidence.blend.clamp(min=1e-30).log() - outside + F.logsigmoid(escape)
+        ranked = self.rank(evidence.features).log_softmax(1) + F.logsigmoid(-escape)
+        return others.scatter(1, evidence.candidates, ranked).log_softmax(1)

@@ -1,0 +1,106 @@
+"""Features of the prepared rows: computed once, shared among the ranks, and cached by encoder and row content."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from pmtl_lightning.catalog.pixels import decoded_photos
+from pmtl_lightning.catalog.survey import Row
+from pmtl_lightning.catalog.text import as_sentence
+from pmtl_lightning.files import digest, replacing
+from pmtl_lightning.networks.image_encoders import PHOTOS_AT_ONCE, PooledEncoder
+from pmtl_lightning.networks.text_encoders import SentenceEncoder
+from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.progress import Progress
+from pmtl_lightning.training.trainer import precision
+
+TEXTS_AT_ONCE = 1024
+SHARD_ROWS = 65_536
+
+
+class Features:
+    """Memory-mapped shards of (key, features). A shard is written whole and never changed, so writers need no lock."""
+
+    def __init__(self, folder: Path, keys: np.ndarray, width: int) -> None:
+        """`keys` has a digest of each prepared row's content, or 0 where it has none."""
+        self.width = width
+        self.shards = [np.load(path, mmap_mode="r") for path in sorted(folder.glob("*.npy"))]
+        known = {
+            key: (shard, place)
+            for shard, records in enumerate(self.shards)
+            for place, key in enumerate(records["key"].tolist())
+        }
+        self.places = np.array([known.get(key, (-1, -1)) for key in keys.tolist()])
+
+    def present(self, rows: Sequence[int] | np.ndarray) -> Tensor:
+        return torch.from_numpy(self.places[np.asarray(rows, int), 0] >= 0)
+
+    def read(self, rows: Sequence[int] | np.ndarray) -> Tensor:
+        """Zeros where a row has no features."""
+        shards, places = self.places[np.asarray(rows, int)].T
+        features = np.zeros((len(rows), self.width), np.float32)
+        for shard in np.unique(shards[shards >= 0]):
+            features[shards == shard] = self.shards[shard]["features"][places[shards == shard]]
+        return torch.from_numpy(features)
+
+
+def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, wanted: Sequence[int]) -> Features:
+    """Every rank calls this. What an interrupted run had computed is kept."""
+    rows, ranks = context.prepared.rows, context.ranks
+    keys = np.array([row.photo if isinstance(encoder, PooledEncoder) else _text_key(row) for row in rows], np.uint64)
+    folder = context.job.folder.cache / f"features-{_identity(encoder)}"
+
+    def missing() -> list[int]:
+        present = Features(folder, keys, encoder.width).present(wanted).tolist()
+        return sorted(
+            {keys[row]: row for row, cached in zip(wanted, present, strict=True) if keys[row] and not cached}.values()
+        )
+
+    own = ranks.share(ranks.on_first(missing))
+    machine = context.job.config.machine
+    mixed = torch.autocast(ranks.device.type, torch.bfloat16, enabled=precision(machine, ranks.device) == "bf16-mixed")
+    done, saved, held = 0, time.monotonic(), []
+    with mixed, Progress(f"{context.step.name}, features", len(own)) as progress:
+        for features in _embedded(context, encoder.eval(), [rows[row] for row in own]):
+            held.append(features)
+            progress.advance(len(features))
+            count = sum(map(len, held))
+            if done + count == len(own) or count >= SHARD_ROWS or time.monotonic() - saved > machine.checkpoint_seconds:
+                _write_shard(folder, keys[own[done : done + count]], torch.cat(held).numpy())
+                done, saved, held = done + count, time.monotonic(), []
+    ranks.gather([])  # wait for the other ranks' shards
+    return Features(folder, keys, encoder.width)
+
+
+def _text_key(row: Row) -> int:
+    return xxhash.xxh3_64_intdigest(as_sentence(row.title, row.details).encode()) if row.has("text") else 0
+
+
+def _identity(encoder: PooledEncoder | SentenceEncoder) -> str:
+    state = xxhash.xxh3_128(digest(encoder.settings.model_dump(exclude={"pretrained", "weights"})).encode())
+    for tensor in encoder.state_dict().values():
+        state.update(tensor.cpu().contiguous().numpy())
+    return state.hexdigest()
+
+
+def _embedded(context: Context, encoder: PooledEncoder | SentenceEncoder, rows: Sequence[Row]) -> Iterator[Tensor]:
+    if isinstance(encoder, SentenceEncoder):
+        for start in range(0, len(rows), TEXTS_AT_ONCE):
+            yield encoder.embed([as_sentence(row.title, row.details) for row in rows[start : start + TEXTS_AT_ONCE]])
+    elif rows:
+        photos = decoded_photos(context.job.data, rows, encoder.size)
+        while squares := list(islice(photos, PHOTOS_AT_ONCE)):
+            yield encoder.embed(torch.from_numpy(np.stack(squares)))
+
+
+def _write_shard(folder: Path, keys: np.ndarray, features: np.ndarray) -> None:
+    records = np.empty(len(keys), [("key", np.uint64), ("features", np.float32, features.shape[1:])])
+    records["key"], records["features"] = keys, features
+    with replacing(folder / f"{xxhash.xxh3_64_hexdigest(keys)}.npy") as draft, draft.open("wb") as file:
+        np.save(file, records)

@@ -1,0 +1,31 @@
+"""Solving the weights of a `ScoreFusion`."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pmtl_lightning.networks.score_fusion import ScoreFusion
+
+ITERATIONS = 60
+# In rows' worth of loss. With few rows, it holds the fusion near the members' plain average.
+PENALTY = 2.0
+
+
+def fit_score_fusion(members: int, features: Tensor, hits: Tensor, outside: Tensor, seed: int) -> ScoreFusion:
+    """`hits` marks each row's right candidate, if it has one."""
+    torch.manual_seed(seed)
+    fusion = ScoreFusion(members)
+    found = hits.any(1)
+    features, targets = features[found], hits[found].int().argmax(1)
+    optimizer = torch.optim.LBFGS(fusion.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        total = F.cross_entropy(fusion.rank(features), targets, reduction="sum")
+        total = total + F.binary_cross_entropy_with_logits(fusion.escape(outside), (~found).float(), reduction="sum")
+        total = (total + PENALTY * sum(weight.square().sum() for weight in fusion.parameters())) / max(1, len(hits))
+        total.backward()
+        return total.detach()
+
+    optimizer.step(loss)
+    return fusion.requires_grad_(False)

@@ -1,0 +1,163 @@
+"""A linear SVM for each leaf, against only the rows that could be mistaken for it.
+
+Each row is a negative for a fixed number of rival leaves, so the work grows with the rows, not rows times leaves.
+The six fits of `folds.py` share one pass over the data, which costs little more than one.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numba import njit
+from scipy.sparse import csc_array, csr_array
+
+from pmtl_lightning.catalog.images import in_threads
+from pmtl_lightning.config import Ngram
+from pmtl_lightning.networks.ngrams import margins
+from pmtl_lightning.progress import tracked
+from pmtl_lightning.training.folds import FITS
+
+CENTROID_FEATURES = 300
+ROWS_AT_ONCE = 1024
+# Positives should score 1 and negatives under this. Above 0, a row with little overlap needs no weights against it.
+NEGATIVE_TARGET = 0.1
+# A leaf with n rows weighs each of them 1 + RARE_BOOST / sqrt(n) times as much as a negative.
+RARE_BOOST = 3.0
+SMALLEST_WEIGHT = 0.01
+
+
+def fit_svms(
+    features: csr_array, spans: np.ndarray, fits: np.ndarray, leaves: int, settings: Ngram, label: str
+) -> list[csr_array]:
+    """Weights, as features by leaves, for each fit. `spans` are the labels, and the fit `fits[row]` omits a row.
+
+    A row that stops at an inner node is a positive of no leaf, and a negative only outside that node.
+    """
+    exact = np.flatnonzero(spans[:, 1] - spans[:, 0] == 1)
+    positives = _rows_by_leaf(exact, spans[exact, 0], len(spans), leaves)
+    rivals = _rivals(features, positives, min(settings.rivals, leaves), label)
+    rows, places = np.nonzero((rivals < spans[:, :1]) | (rivals >= spans[:, 1:]))
+    negatives = _rows_by_leaf(rows, rivals[rows, places], len(spans), leaves)
+
+    def solve(leaf: int) -> tuple[np.ndarray, np.ndarray]:
+        own = features[rows := np.concatenate([positives[leaf], negatives[leaf]])]
+        return _solve(
+            own.data,
+            own.indices,
+            own.indptr,
+            own.shape[1],
+            len(positives[leaf]),
+            fits[rows],
+            settings.cost,
+            settings.passes,
+        )
+
+    columns, weights = zip(*tracked(in_threads(solve, range(leaves), chunk=4), label, leaves, "leaves"), strict=True)
+    return [_as_matrix(columns, [part[:, fit] for part in weights], features.shape[1]) for fit in range(FITS)]
+
+
+def _rows_by_leaf(rows: np.ndarray, of_leaf: np.ndarray, count: int, leaves: int) -> list[np.ndarray]:
+    grouped = csc_array((np.ones(len(rows), bool), (rows, of_leaf)), shape=(count, leaves))
+    return np.split(grouped.indices, grouped.indptr[1:-1])
+
+
+def _as_matrix(columns: Sequence[np.ndarray], weights: Sequence[np.ndarray], width: int) -> csr_array:
+    ends = np.cumsum([0, *map(len, columns)], dtype=np.int32)
+    matrix = csc_array((np.concatenate(weights), np.concatenate(columns), ends), shape=(width, len(columns)))
+    matrix.eliminate_zeros()
+    return matrix.tocsr()
+
+
+def _rivals(features: csr_array, positives: Sequence[np.ndarray], count: int, label: str) -> np.ndarray:
+    """For each row, the leaves whose centroids are nearest."""
+
+    def centroid(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        own = features[rows]
+        columns, places = np.unique(own.indices, return_inverse=True)
+        sums = np.bincount(places, own.data)
+        strongest = np.argsort(-sums, kind="stable")[:CENTROID_FEATURES]
+        return columns[strongest], (sums[strongest] / np.linalg.norm(sums)).astype(np.float32)
+
+    centroids = _as_matrix(*zip(*in_threads(centroid, positives), strict=True), features.shape[1])
+
+    def nearest(start: int) -> np.ndarray:
+        return (
+            torch.from_numpy(margins(features[start : start + ROWS_AT_ONCE], centroids))
+            .topk(count)
+            .indices.int()
+            .numpy()
+        )
+
+    starts = range(0, features.shape[0], ROWS_AT_ONCE)
+    return np.concatenate(
+        list(tracked(in_threads(nearest, starts, chunk=1), f"{label}, rivals", len(starts), "batches"))
+    )
+
+
+@njit(nogil=True, cache=True, fastmath=True)
+def _solve(
+    values: np.ndarray,
+    columns: np.ndarray,
+    ends: np.ndarray,
+    width: int,
+    positives: int,
+    fits: np.ndarray,
+    cost: float,
+    passes: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Dual coordinate descent on the squared hinge loss (Hsieh et al., 2008). The first rows are the positives."""
+    rows = len(ends) - 1
+    # Numbering only the features that these rows have keeps the weights in the processor's cache.
+    numbers, used, count = np.zeros(width, np.int32), np.empty(len(columns), np.int32), 0
+    local, lengths = np.empty(len(columns), np.uint32), np.zeros(rows)
+    for row in range(rows):
+        for entry in range(ends[row], ends[row + 1]):
+            if not numbers[columns[entry]]:
+                used[count] = columns[entry]
+                count += 1
+                numbers[columns[entry]] = count
+            local[entry] = numbers[columns[entry]] - 1
+            lengths[row] += values[entry] ** 2
+
+    weights, duals = np.zeros((count, FITS), np.float32), np.zeros((rows, FITS))
+    order, idle, step = np.arange(rows), np.zeros(rows, np.bool_), np.zeros(FITS, np.float32)
+    np.random.seed(0)
+    for turn in range(passes):
+        for row in order:
+            if idle[row] and turn % 3:  # a row that is safely on its side is looked at again only now and then
+                continue
+            # Six named sums stay in registers. An array of them would not.
+            s0 = s1 = s2 = s3 = s4 = s5 = np.float32(0)
+            for entry in range(np.uint64(ends[row]), np.uint64(ends[row + 1])):
+                value, own = values[entry], local[entry]
+                s0, s1, s2 = s0 + value * weights[own, 0], s1 + value * weights[own, 1], s2 + value * weights[own, 2]
+                s3, s4, s5 = s3 + value * weights[own, 3], s4 + value * weights[own, 4], s5 + value * weights[own, 5]
+            positive, moved = row < positives, False
+            damping = 0.5 / cost / (1 + RARE_BOOST / np.sqrt(positives) if positive else 1.0)
+            idle[row] = True
+            for fit, score in enumerate((s0, s1, s2, s3, s4, s5)):
+                gap = (1.0 if positive else NEGATIVE_TARGET) - score - damping * duals[row, fit]
+                dual = duals[row, fit] + gap / (lengths[row] + damping)
+                dual = 0.0 if fit == fits[row] else max(dual, 0.0) if positive else min(dual, 0.0)
+                step[fit], duals[row, fit] = dual - duals[row, fit], dual
+                moved |= step[fit] != 0
+                idle[row] &= dual == 0
+            if moved:
+                steps = (step[0], step[1], step[2], step[3], step[4], step[5])
+                for entry in range(np.uint64(ends[row]), np.uint64(ends[row + 1])):
+                    value, own = values[entry], local[entry]
+                    for fit in range(FITS):
+                        weights[own, fit] += value * steps[fit]
+        for place in range(rows - 1, 0, -1):
+            other = np.random.randint(place + 1)
+            order[place], order[other] = order[other], order[place]
+
+    kept = 0
+    for feature in range(count):
+        matters = False
+        for fit in range(FITS):
+            weights[kept, fit] = weights[feature, fit] if abs(weights[feature, fit]) > SMALLEST_WEIGHT else 0
+            matters |= weights[kept, fit] != 0
+        used[kept] = used[feature]
+        kept += matters
+    return used[:kept].copy(), weights[:kept].copy()
