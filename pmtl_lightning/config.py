@@ -128,7 +128,7 @@ class Extractor(Trained):
 
     encoder: ImageEncoder | TextEncoder
     fine_tune: bool = False
-    shrinkage: Positive = 0.3
+    shrinkage: Positive = 0.1
 
 
 class Text(Extractor):
@@ -143,7 +143,6 @@ class Image(Extractor):
     reads = "image"
 
     encoder: ImageEncoder = ImageEncoder()
-    max_megapixels: Positive | None = None
     augment: Augment = Augment()
     mixup: NonNegativeFloat = 0
 
@@ -178,7 +177,7 @@ class Config(Settings):
     recipe: str = "default"
     out: Path | None = None
     seed: NonNegativeInt = 0
-    profile: Literal["auto", "cpu", "gpu"] = "auto"
+    profile: Literal["auto", "cpu", "cpu-large", "gpu"] = "auto"
     data: Data = Data()
     machine: Machine = Machine()
     outputs: Names = []

@@ -123,10 +123,12 @@ class Recipe:
     layers: list[Layer]
 
     @classmethod
-    def resolve(cls, layers: list[Layer], profile: str) -> "Recipe":
-        own = _read(_find(_chosen_recipe(layers), "stages", "recipe"))
-        profiles = own.pop("profiles", {})
-        layers = [own, profiles.get(profile, {}), *layers]
+    def resolve(cls, layers: list[Layer]) -> "Recipe":
+        """The recipe's own settings come first, then those of the chosen profile: `cpu-large` is on top of `cpu`."""
+        chosen: Layer = reduce(merge, layers, {})
+        own = _read(_find(str(chosen.get("recipe", "default")), "stages", "recipe"))
+        profiles, profile = own.pop("profiles", {}), str(chosen.get("profile"))
+        layers = [own, *(profiles.get(name, {}) for name in (profile.partition("-")[0], profile)), *layers]
         recipe = cls(validate(Config, _with_hint(layers)), layers)
         recipe._check()
         return recipe
@@ -162,11 +164,6 @@ class Recipe:
         for name in [*self.config.stages, *self.config.outputs]:
             if name not in names:
                 raise unknown_name("stage", name, [*declared, *self.steps(3)])
-
-
-def _chosen_recipe(layers: list[Layer]) -> str:
-    merged: Layer = reduce(merge, layers, {})
-    return str(merged.get("recipe", "default"))
 
 
 def _with_hint(layers: list[Layer]) -> Layer:

@@ -29,8 +29,9 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Itera
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = WIDTH_OF_A_LOG
-    console.print(table)
-    print()
+    with console.capture() as captured:
+        console.print(table)
+    print("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
 def _percent(*shares: float | None) -> str:

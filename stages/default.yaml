@@ -27,5 +27,8 @@ profiles:
       level:
         encoder: {size: 160}
         epochs: 8
+  cpu-large:
+    stages:
+      # About ten times as quick as SigLIP 2. SigLIP on photos small enough to match that speed is worse.
       fe-image:
-        max_megapixels: 600
+        encoder: {name: facebook/dinov2-small, size: 140}

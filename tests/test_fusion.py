@@ -1,7 +1,6 @@
 """Titles and photos together."""
 
 import itertools
-import json
 import random
 import shutil
 from pathlib import Path
@@ -17,6 +16,8 @@ from pmtl_lightning import InputError, evaluate, load, plan, run
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.networks.feature_fusion import LowRank
 from pmtl_lightning.pipeline import features
+from pmtl_lightning.pipeline.job import Job
+from pmtl_lightning.pipeline.plan import Planner
 from pmtl_lightning.pipeline.unseen import Unseen
 
 METHODS = ["scores", "highway", "lmf", "concat"]
@@ -216,10 +217,15 @@ def test_a_changed_member_makes_only_itself_and_the_fusion_stale(fused, shop):
     ]
 
 
-def test_a_large_catalog_gets_smaller_photos():
-    settings = {"stages.fe-image.encoder.size": 224, "stages.fe-image.max_megapixels": 240 * 0.01}
-    stored = json.loads((run("fe-image", configs="tiny", settings=settings).model / "model.json").read_text())
-    assert stored["scorer"]["settings"]["encoder"]["size"] == 96
+def test_a_large_catalog_on_a_cpu_gets_a_lighter_encoder_unless_the_user_names_one(shop, monkeypatch):
+    def encoder(**settings):
+        job = Job.of("fe-image", data=shop, settings={"machine.accelerator": "cpu", **settings})
+        return Planner(job, thorough=False).steps[-1].settings.encoder.name
+
+    assert "siglip2" in encoder()
+    monkeypatch.setattr("pmtl_lightning.pipeline.job.LARGE_FOR_A_CPU", 239)
+    assert "dinov2-small" in encoder()
+    assert encoder(**{"stages.fe-image.encoder.name": "mine"}) == "mine"
 
 
 def test_rakutens_files_are_read_as_they_are():

@@ -80,7 +80,7 @@ def load_transformer(settings: config.Encoder, tower: str) -> Any:
     with quiet_transformers():
         architecture = AutoConfig.from_pretrained(source, trust_remote_code=False)
         architecture = getattr(architecture, tower, architecture)
-        options = {"dtype": torch.float32, "trust_remote_code": False}
+        options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         if settings.pretrained:
             network, report = AutoModel.from_pretrained(
                 source, config=architecture, output_loading_info=True, **options

@@ -1,6 +1,5 @@
 """A text or image stage: an encoder that is fine-tuned under a linear head, or frozen under a solved one."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.catalog.text import as_sentence
-from pmtl_lightning.config import Extractor, Image
+from pmtl_lightning.config import Extractor
 from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.networks.extractor import ExtractorNetwork, PrototypeHead
@@ -25,13 +24,10 @@ from pmtl_lightning.training.folds import FULL, best_scale, unseen_scores
 from pmtl_lightning.training.prototypes import fit_prototypes
 from pmtl_lightning.training.trainer import fit
 
-SIZE_STEP = 32
-SMALLEST_SIZE = 64
-
 
 def build(context: Context) -> Record:
     context.require(context.spans)
-    settings = _within_budget(cast(Extractor, context.step.settings), len(context.spans))
+    settings = cast(Extractor, context.step.settings)
     torch.manual_seed(context.seed)
     network = ExtractorNetwork(settings, len(context.taxonomy.leaves)).to(context.ranks.device)
     encoder = network.encoder
@@ -53,15 +49,6 @@ def build(context: Context) -> Record:
         return store(alone)
 
     return context.solve(solve)
-
-
-def _within_budget(settings: Extractor, photos: int) -> Extractor:
-    """A large catalog gets smaller photos, so that all of them together stay within `max_megapixels`."""
-    if not isinstance(settings, Image) or not (settings.max_megapixels and settings.encoder.size):
-        return settings
-    affordable = max(SMALLEST_SIZE, SIZE_STEP * int(math.sqrt(1e6 * settings.max_megapixels / photos) / SIZE_STEP))
-    encoder = settings.encoder.model_copy(update={"size": min(settings.encoder.size, affordable)})
-    return settings.model_copy(update={"encoder": encoder})
 
 
 def _fine_tune(context: Context, network: ExtractorNetwork) -> None:

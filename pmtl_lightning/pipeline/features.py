@@ -102,5 +102,5 @@ def _embedded(context: Context, encoder: PooledEncoder | SentenceEncoder, rows: 
 def _write_shard(folder: Path, keys: np.ndarray, features: np.ndarray) -> None:
     records = np.empty(len(keys), [("key", np.uint64), ("features", np.float32, features.shape[1:])])
     records["key"], records["features"] = keys, features
-    with replacing(folder / f"{xxhash.xxh3_64_hexdigest(keys)}.npy") as draft, draft.open("wb") as file:
+    with replacing(folder / f"{xxhash.xxh3_64_hexdigest(keys.tobytes())}.npy") as draft, draft.open("wb") as file:
         np.save(file, records)

@@ -1,8 +1,8 @@
 """What a command asks for, resolved: the recipe, the run folder and the automatic choices."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,8 @@ from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.pipeline.run_folder import RunFolder
 from pmtl_lightning.recipes import Layer, Recipe, user_layers
 from pmtl_lightning.taxonomy import MAX_DEPTH
+
+LARGE_FOR_A_CPU = 12_000  # photos
 
 
 def _has_gpu() -> bool:
@@ -52,30 +54,25 @@ class Job:
         return job
 
     @cached_property
-    def _before_profile(self) -> Config:
-        return Recipe.resolve(self.layers, profile="").config
-
-    @cached_property
     def folder(self) -> RunFolder:
-        config = self._before_profile
-        path = config.out or Path("runs", Path(config.recipe).stem)
+        path = self.config.out or Path("runs", Path(self.config.recipe).stem)
         if path.exists() and not path.is_dir():
             raise InputError(f"The run folder {path} is a file.")
         return RunFolder(path)
 
-    @cached_property
-    def profile(self) -> str:
-        """Which of the recipe's sizes to use. The first run chooses, and later ones follow it on any machine."""
-        config = self._before_profile
-        if config.profile != "auto":
-            return config.profile
-        accelerator = config.machine.accelerator
+    def sized(self, count_photos: Callable[[], int]) -> Self:
+        """The job with its profile chosen. The first run chooses, and later ones follow it on any machine."""
+        if self.config.profile != "auto":
+            return self
+        accelerator = self.config.machine.accelerator
         on_gpu = accelerator == "cuda" or (accelerator == "auto" and _has_gpu())
-        return str(self.folder.choices().get("profile", "gpu" if on_gpu else "cpu"))
+        profile = self.folder.choices().get("profile")
+        profile = profile or ("gpu" if on_gpu else "cpu-large" if count_photos() > LARGE_FOR_A_CPU else "cpu")
+        return replace(self, layers=[*self.layers, {"profile": profile}])
 
     @cached_property
     def recipe(self) -> Recipe:
-        return Recipe.resolve(self.layers, self.profile)
+        return Recipe.resolve(self.layers)
 
     @property
     def config(self) -> Config:

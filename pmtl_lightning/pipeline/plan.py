@@ -45,12 +45,13 @@ class Planner:
     """`thorough` is for `run`, which needs the photos opened anyway. `plan` opens them only to compare."""
 
     def __init__(self, job: Job, *, thorough: bool) -> None:
-        self.job, self.folder = job, job.folder
+        self.data, self.seed, self.folder = job.data, job.config.seed, job.folder
         self._thorough = thorough or any((self.folder.finished("prepare"), self.folder.unfinished("prepare")))
+        self.job = job.sized(lambda: self.catalog["photos"])
 
     @cached_property
     def survey(self) -> Survey:
-        found = survey(self.job.data, self.job.config.seed, open_photos=self._thorough)
+        found = survey(self.data, self.seed, open_photos=self._thorough)
         if found.blockers:
             raise InputError(" ".join(found.blockers))
         return found
@@ -58,18 +59,23 @@ class Planner:
     @cached_property
     def _request(self) -> str:
         """Everything but the files' content that goes into a survey."""
-        return digest([self.job.data.model_dump(mode="json"), self.job.config.seed])
+        return digest([self.data.model_dump(mode="json"), self.seed])
 
     @cached_property
     def catalog(self) -> Record:
         """The catalog's digest, depth and modalities: from the run folder, as long as no file of it was touched."""
         stored_in = self.folder.stage("prepare") / SOURCES_FILE
-        if self.job.data.table and stored_in.is_file():
+        if self.data.table and stored_in.is_file():
             stored = read_json(stored_in)
             if stored["request"] == self._request and Sources(**stored["sources"]).unchanged():
                 return dict(stored["catalog"])
         found = self.survey
-        return {"digest": found.digest(), "depth": found.taxonomy.depth, "modalities": found.modalities()}
+        return {
+            "digest": found.digest(),
+            "depth": found.taxonomy.depth,
+            "modalities": found.modalities(),
+            "photos": sum(row.has("image") for row in found.rows),
+        }
 
     def save_sources(self, folder: Path) -> None:
         """Record the files' stamps, if they were read, so that the next plan need not read them."""
@@ -99,7 +105,7 @@ class Planner:
 
     def _unsuited(self, step: Step) -> InputError:
         needs, has = ("photos", "text") if "image" in step.reads else ("text", "photos")
-        command = shlex.join(["pmtl-stage", "run", "--data", str(self.job.data.table)])
+        command = shlex.join(["pmtl-stage", "run", "--data", str(self.data.table)])
         return InputError(
             f"{step.name} learns from {needs}, and the catalog has none that can be read. "
             f"`{command}` learns from its {has}."
@@ -110,7 +116,7 @@ class Planner:
         settings = step.settings.model_dump(mode="json")
         inputs = {parent: (self.folder.finished(parent) or {}).get("output") for parent in step.parents}
         if isinstance(step.settings, Prepare):
-            settings = {"seed": self.job.config.seed, "columns": self.job.data.columns.model_dump()}
+            settings = {"seed": self.seed, "columns": self.data.columns.model_dump()}
             inputs = {"the data": self.catalog["digest"]}
         elif isinstance(step.settings, Level | Extractor) and (weights := step.settings.encoder.weights):
             inputs["the weights file"] = local_weights(weights)

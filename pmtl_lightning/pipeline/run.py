@@ -56,10 +56,10 @@ def run(job: Job) -> RunResult:
         from pmtl_lightning.training.ranks import joined
 
         with joined(job.config.machine) as ranks:
-            steps, to_build = ranks.on_first(lambda: _start(job))
+            job, steps, to_build = ranks.on_first(lambda: _start(job))
             build_stages(job, [step for step in steps[1:] if step.name in to_build], ranks)
             return ranks.on_first(lambda: _result(job, steps, to_build))
-    steps, to_build = _start(job)
+    job, steps, to_build = _start(job)
     if remaining := [step for step in steps[1:] if step.name in to_build]:
         if job.config.machine.devices > 1:
             launch(job, remaining)
@@ -71,23 +71,23 @@ def run(job: Job) -> RunResult:
     return _result(job, steps, to_build)
 
 
-def _start(job: Job) -> tuple[list[Step], list[str]]:
-    """Plan, and run `prepare`, which needs no torch. Returns the target's stages, and the names of those not done."""
+def _start(job: Job) -> tuple[Job, list[Step], list[str]]:
+    """Plan, and run `prepare`, which needs no torch. Returns the sized job, its stages, and those not done."""
     planner = Planner(job, thorough=True)
-    statuses = planner.plan()
+    job, statuses = planner.job, planner.plan()
     _refuse_stale(job, statuses)
     first, target = planner.steps[0], planner.steps[-1]
     for status in statuses:
         if status.state == "done":
             say(f"{status.stage}: up to date")
     if not job.folder.choices():
-        say(f"Using the recipe's sizes for a {job.profile.upper()}. `--set profile=cpu` or `gpu` chooses.")
-    job.folder.remember(None if target is first else target.name, job.profile)
+        say(f"Using the recipe's {job.config.profile} profile. `--set profile=` takes cpu, cpu-large or gpu.")
+    job.folder.remember(None if target is first else target.name, job.config.profile)
     if statuses[0].state == "done":
         planner.save_sources(job.folder.stage(first.name))
     else:
         _build(planner, first, lambda: prepare.build(planner, job.folder.partial(first.name)), lambda work: work())
-    return planner.steps, [status.stage for status in statuses if status.state != "done"]
+    return job, planner.steps, [status.stage for status in statuses if status.state != "done"]
 
 
 def _refuse_stale(job: Job, statuses: Sequence[Status]) -> None:

@@ -78,7 +78,8 @@ def _rivals(features: csr_array, positives: Sequence[np.ndarray], count: int, la
         strongest = np.argsort(-sums, kind="stable")[:CENTROID_FEATURES]
         return columns[strongest], (sums[strongest] / np.linalg.norm(sums)).astype(np.float32)
 
-    centroids = _as_matrix(*zip(*in_threads(centroid, positives), strict=True), features.shape[1])
+    columns, weights = zip(*in_threads(centroid, positives), strict=True)
+    centroids = _as_matrix(columns, weights, features.shape[1])
 
     def nearest(start: int) -> np.ndarray:
         return (
@@ -123,7 +124,8 @@ def _solve(
     order, idle, step = np.arange(rows), np.zeros(rows, np.bool_), np.zeros(FITS, np.float32)
     np.random.seed(0)
     for turn in range(passes):
-        for row in order:
+        for place in range(rows):
+            row = int(order[place])
             if idle[row] and turn % 3:  # a row that is safely on its side is looked at again only now and then
                 continue
             # Six named sums stay in registers. An array of them would not.

@@ -1,0 +1,55 @@
+"""What the docs tell a user to type works, and they name every setting."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from catalogs import write_catalog
+from pydantic import BaseModel
+from typer.testing import CliRunner
+
+from pmtl_lightning import evaluate, run
+from pmtl_lightning.cli import app
+from pmtl_lightning.config import STAGE_KINDS, Config
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readmes_commands_work(tmp_path):
+    Path("new.csv").write_bytes(write_catalog(tmp_path).read_bytes())
+    Path("test.csv").write_bytes(Path("new.csv").read_bytes())
+    lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
+    commands = [words[1:] for words in lines if words[:1] == ["pmtl-stage"]]
+    assert {words[0] for words in commands} == {"init", "check", "run", "evaluate", "predict"}
+    for words in commands:
+        result = CliRunner().invoke(app, words + ["-c", "tiny"] * (words[0] == "run"))
+        assert result.exit_code == 0, (words, result.exception)
+
+
+def test_the_python_example_works():
+    names = {}
+    exec(blocks("docs/evaluation.md", "python")[0], names)
+    assert len(names["answers"]) == names["metrics"]["rows"] == 240
+
+
+def keys(settings):
+    for name, field in settings.model_fields.items():
+        yield name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from keys(field.annotation)
+
+
+@pytest.mark.parametrize("settings", [Config, *STAGE_KINDS.values()])
+def test_every_setting_is_documented(settings):
+    pages = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("configuration.md", "catalogs.md"))
+    assert [key for key in keys(settings) if not re.search(rf"[`.]{key}`|\b{key}:", pages)] == []
+
+
+def test_the_demo_learns_real_photos():
+    result = run("level1", configs="demo", settings={"stages.level.epochs": 1})
+    assert evaluate(result, ROOT / "samples/fashion-mnist/test.parquet")["accuracy"][0] > 0.9  # the larger class is 0.6
