@@ -5,11 +5,16 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
 Modality = Literal["text", "image"]
 Side = Literal["train", "fusion-train", "fusion-dev"]
 Method = Literal["scores", "highway", "lmf", "concat"]
 T = TypeVar("T")
-Listed = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+Listed = Annotated[list[T], BeforeValidator(_as_list)]
 Positive = Annotated[float, Field(gt=0)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -183,3 +188,11 @@ class Config(Settings):
     outputs: Names = []
     stages: dict[str, dict[str, Any]] = {}
     every: dict[str, dict[str, Any]] = {}
+
+
+class Profiles(Settings):
+    """A recipe's layers for each kind of machine."""
+
+    gpu: dict[str, Any] = {}
+    cpu: dict[str, Any] = {}
+    cpu_large: dict[str, Any] = Field({}, alias="cpu-large")

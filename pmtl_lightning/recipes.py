@@ -1,5 +1,6 @@
 """Layers of YAML, merged into one config and a graph of typed stages."""
 
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from pmtl_lightning.config import STAGE_KINDS, Config, Modality, Stage
+from pmtl_lightning.config import STAGE_KINDS, Config, Modality, Profiles, Stage
 from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.graph import Step, build_graph
 from pmtl_lightning.taxonomy import MAX_DEPTH
@@ -80,7 +81,7 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
         if isinstance(value, dict):
             value = _anchored(value, folder)
         elif key in PATH_KEYS and isinstance(value, str | Path):
-            value = str((folder / Path(value).expanduser()).absolute())
+            value = str((folder / os.path.expanduser(value)).absolute())  # noqa: PTH111 - Path's can raise
         anchored[key] = value
     return anchored
 
@@ -127,8 +128,12 @@ class Recipe:
         """The recipe's own settings come first, then those of the chosen profile: `cpu-large` is on top of `cpu`."""
         chosen: Layer = reduce(merge, layers, {})
         own = _read(_find(str(chosen.get("recipe", "default")), "stages", "recipe"))
-        profiles, profile = own.pop("profiles", {}), str(chosen.get("profile"))
-        layers = [own, *(profiles.get(name, {}) for name in (profile.partition("-")[0], profile)), *layers]
+        profiles, profile = validate(Profiles, own.pop("profiles", None) or {}, "profiles."), str(chosen.get("profile"))
+        layers = [
+            own,
+            *(profiles.model_dump(by_alias=True).get(name, {}) for name in (profile.partition("-")[0], profile)),
+            *layers,
+        ]
         recipe = cls(validate(Config, _with_hint(layers)), layers)
         recipe._check()
         return recipe

@@ -22,7 +22,7 @@ def as_typed(text: str) -> str:
 @lru_cache(maxsize=1 << 16)
 def node_key(node: Node) -> Node:
     """What spellings of one node have in common."""
-    return tuple(as_typed(name).casefold() for name in node)
+    return tuple(as_typed(name).casefold().replace("&amp;", "&") for name in node)
 
 
 def show(node: Node) -> str:

@@ -59,9 +59,24 @@ def test_one_category_blocks_training():
     assert "at least 2 categories" in check(labelled("A", "A"))["errors"][0]
 
 
-def test_a_mapped_column_that_is_missing_is_refused_with_those_that_exist():
-    with pytest.raises(InputError, match=r"no column 'brand'.*title, category"):
-        surveyed(labelled("A", "B"), columns={"text": ["brand"]})
+@pytest.mark.parametrize("columns", [{"text": "other"}, {"title": "other"}, {"category": ["category", "other"]}])
+def test_a_mapped_column_that_is_missing_is_refused_with_those_that_exist(columns):
+    with pytest.raises(InputError, match=r"no column 'other'.*title, category"):
+        surveyed(labelled("A", "B"), columns=columns)
+
+
+def test_a_title_under_another_name_is_not_passed_over():
+    table = write_csv("t.csv", [{"sku": name, "name": name, "description": "Free", "category": name} for name in "AB"])
+    with pytest.raises(InputError, match=r"no column 'title'.*init"):
+        surveyed(table)
+    assert check(table)["proposed_columns"]["title"] == "name"
+    assert surveyed(table, columns={"title": "name"}).findings[0].detail == "'sku' may be the id"
+
+
+def test_a_template_is_used_even_where_an_image_column_exists():
+    table = photo_table(["https://shop.example/a.png"] * 2)
+    Path("A.png").write_bytes(photo(1))
+    assert [bool(row.photo) for row in surveyed(table, columns={"image": "{category}.png"}).rows] == [True, False]
 
 
 GOOGLE = "# Version\n1 - Pets\n007 - Pets > Birds\n7 - Pets > Cats\n9 - Pets > Cats > 0 - 6 months\n20 - Toys\n"

@@ -246,3 +246,28 @@ def test_rakutens_files_are_read_as_they_are():
     with pytest.raises(InputError, match="they part at line 2"):
         plan(data="X_train_update.csv", configs=["tiny", "rakuten"])
     assert list(load(result).predict("X_train_update.csv").id[:2]) == ["70", "71"]
+
+
+def test_a_neural_fusion_is_not_judged_on_what_a_refit_member_recalls():
+    chance, rows = random.Random(0), two_halves(500, 0)
+    for number, row in enumerate(rows):
+        row.update(category=f"c{chance.randrange(30)}", image=row["image"] if number < 60 else None)
+        row["title"] = " ".join("".join(chance.choices("abcdefghij", k=7)) for _ in range(3))
+    result = run(data=table(rows), configs="tiny", settings={"stages.fusion-train.methods": ["scores", "concat"]})
+    assert max(line["leaf_accuracy"] for line in result.comparison) < 0.3
+
+
+def test_leaves_whose_rows_all_share_a_fold_do_not_mislead_the_fusion():
+    def listings(first):
+        return [
+            {"title": f"kind{n % 9}x {n}", "group": str(n % 9), "category": str(n % 9)}
+            for n in range(first, first + 243)
+        ]
+
+    assert evaluate(run(data=table(listings(0)), configs="tiny"), listings(999))["leaf_accuracy"] > 0.95
+
+
+def test_a_model_that_learnt_from_titles_notes_a_row_that_has_only_a_description(fused, rows):
+    assert load(fused).predict([{**rows[0], "title": ""}]).note[0] == "no title"
+    with pytest.raises(InputError, match="no column 'image' or 'title'"):
+        load(fused).predict(table([{"name": "a", "description": "b"}]))

@@ -86,3 +86,11 @@ def test_check_exits_2_only_when_the_table_cannot_be_trained_on():
     assert blocked.returncode == 2
     assert "\\x1b[2J[red]" in blocked.stderr
     assert "Traceback" not in blocked.stderr
+
+
+def test_names_of_several_words_mark_the_header_before_a_value_that_is_a_known_name():
+    rows = ["1", "Oil", "Beauty", "Body"], ["2", "Gel", "Beauty", "Hair"]
+    assert init(table("Item ID,Item Name,Main Category,Sub Category", *rows))["category"] == [
+        "Main Category",
+        "Sub Category",
+    ]

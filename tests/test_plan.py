@@ -170,3 +170,11 @@ def test_paths_in_a_config_file_are_relative_to_it_and_later_layers_win(tmp_path
     stored = json.loads((result.model / "stage.json").read_text())
     assert (stored["settings"]["lr"], stored["settings"]["epochs"]) == (3e-5, 1)
     assert "torch" in stored["versions"]
+
+
+def test_a_broken_row_that_is_added_later_is_reported_and_makes_nothing_stale(tmp_path):
+    table = write_catalog(tmp_path)
+    run("prepare", data=table)
+    table.write_text(table.read_text() + "x,a,b,c,d,e\n")
+    result = run("prepare", data=table)
+    assert (result.built, result.catalog["findings"][0]["kind"]) == ([], "too_many_fields")

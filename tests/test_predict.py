@@ -132,3 +132,10 @@ def test_evaluate_counts_seen_unscored_and_unlabelled_rows(model, trained, shop,
     metrics = evaluate(model, [shouted, {**rows[1], "image": "gone.png"}, {**rows[2], "category": ""}])
     assert (metrics["rows"], metrics["accuracy"], metrics["rows_unscored"]) == (2, [0.5] * 3, 1)
     assert metrics["rows_left_out"] == {"no category": 1}
+
+
+def test_lists_in_a_dataframes_cells_are_read_as_in_its_parquet_file(model, rows):
+    pd.DataFrame([{"image": [row["image"]], "category": row["category"].split(" > ")} for row in rows]).to_parquet(
+        "t.parquet"
+    )
+    assert evaluate(model, pd.read_parquet("t.parquet")) == evaluate(model, "t.parquet") == evaluate(model, rows)

@@ -72,3 +72,8 @@ def test_the_users_split_is_kept_and_its_leaks_and_unseen_labels_are_listed():
 def test_an_unknown_split_is_refused():
     rows = [{"title": name, "category": name, "split": "holdout"} for name in "AB"]
     assert "'holdout'" in surveyed(write_csv("t.csv", rows)).blockers[0]
+
+
+def test_rows_with_no_title_are_linked_by_their_description():
+    rows = surveyed(table([{"description": f"text {n % 20}", "category": "AB"[n % 2]} for n in range(80)])).rows
+    assert len({(row.details, row.fold) for row in rows}) == 20

@@ -12,7 +12,7 @@ import pytest
 from catalogs import counts, photo, surveyed, write_csv
 
 from pmtl_lightning import InputError, check
-from pmtl_lightning.catalog import tables
+from pmtl_lightning.catalog import text_files
 
 HEADER = ["id", "title", "description", "category"]
 ROWS = [
@@ -144,6 +144,38 @@ def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
 
 
 def test_an_endless_line_is_refused_at_the_limit(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MAX_LINE_CHARACTERS", 100)
     with pytest.raises(InputError, match="limit of 100 characters"):
         check(write_csv("t.csv", [{"title": "x" * 200, "category": "A"}]))
+
+
+def test_sheets_with_the_same_columns_are_one_table_and_another_is_reported():
+    reversed_sheet = [row[::-1] for row in (HEADER, *ROWS[2:])]
+    book = saved("t.xlsx", workbook([[HEADER, *ROWS[:2]], reversed_sheet, [["id", "title"], ["9", "Old"]]]))
+    assert surveyed(book).rows == surveyed(saved("clean.csv", delimited())).rows
+    assert counts(book)["other_sheet"] == 1
+
+
+def test_a_row_that_spills_into_a_padded_header_has_too_many_fields():
+    found = surveyed(saved("t.csv", "id,title,category,\n1,a,A,\n2,b,B,\n3,Boots, brown,A\n"))
+    assert (found.taxonomy.leaves, found.summary()["findings"][0]["kind"]) == ([("A",), ("B",)], "too_many_fields")
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_two_stray_quotes_that_swallow_rows_are_reported(delimiter):
+    lines = ["id,title,category", '1,"Big hat,A', "2,b,B", "3,c,B", '4,Pizza 12",B', "5,e,A"]
+    assert counts(saved("t.txt", "\n".join(lines).replace(",", delimiter)))["stray_quote"] == 1
+
+
+def test_a_photo_tree_follows_links_without_looping_and_counts_other_files():
+    for shade, name in enumerate(["tree/A/a.png", "tree/A/b.heic", "store/c.png"]):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(photo(shade))
+    Path("tree/B").symlink_to("../store")
+    Path("tree/A/loop").symlink_to("..")
+    assert [row.id for row in surveyed(Path("tree")).rows] == ["A/a.png", "B/c.png"]
+    assert counts("tree")["not_a_photo"] == 1
+
+
+def test_half_a_character_in_json_is_kept_as_an_escape():
+    assert surveyed(saved("t.jsonl", '{"id": "a\\ud83d", "title": "b", "category": "A"}')).rows[0].id == "a\\ud83d"

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 KINDS = {
     "above_header": "lines above the header, skipped",
+    "other_sheet": "sheets with other columns, skipped",
+    "not_a_photo": "files in the tree that are not named as photos, skipped",
+    "unmapped_column": "columns that look useful and are not read; `pmtl-stage init` maps them",
+    "stray_quote": "rows with a quoted field that seems to hold further rows; check their quotes",
     "too_many_fields": "rows with more fields than the header, left out",
     "too_few_fields": "rows with fewer fields than the header, read with the last ones empty",
     "repeated_id": "rows that repeat an id",

@@ -11,7 +11,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, plain_name, side_by_side
+from pmtl_lightning.catalog.column_names import lookalike, plain_name
+from pmtl_lightning.catalog.findings import Finding
+from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, side_by_side
 from pmtl_lightning.catalog.text import clean
 from pmtl_lightning.config import Columns
 from pmtl_lightning.errors import InputError
@@ -52,7 +54,8 @@ class Product:
 def cell_text(cell: Any) -> str:
     """Only an empty cell is missing. A whole number that a spreadsheet or a DataFrame made a float has no `.0`."""
     if isinstance(cell, str):
-        return cell.strip()
+        # JSON and file names can hold halves of characters, which no output could store.
+        return cell.strip() if cell.isascii() else cell.encode(errors="backslashreplace").decode().strip()
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, float) and cell.is_integer():
@@ -104,8 +107,8 @@ def open_products(path: Path, columns: Columns) -> Table:
 class ProductReader:
     """Streams a table's products. With `labels` off, the category, group and split columns are never looked at.
 
-    Where a table lacks a mapped column but has the standard one, that is used. In training (`strict`), a column that
-    the config names must exist; a model that predicts makes do with what is there.
+    In training (`strict`), a column that the config names must exist. A model that predicts makes do with what is
+    there, and takes the standard column where the table lacks the mapped one.
     """
 
     def __init__(self, table: Table, columns: Columns, *, labels: bool, strict: bool = False) -> None:
@@ -127,8 +130,16 @@ class ProductReader:
         self.category = self._locate("category", *columns.category) if labels else []
         self.group = self._locate("group", columns.group) if labels else []
         self.split = self._locate("split", columns.split) if labels else []
+        found = {"id": self.id, "title": self.title, "description": self.details, "image": self.images}
+        absent = [role for role in found if not found[role] and getattr(columns, role) == getattr(STANDARD, role)]
+        alike = {role: name for role in absent if (name := lookalike(role, table.header))}
+        self.unmapped = [
+            Finding("unmapped_column", 1, "", f"'{name}' may be the {role}") for role, name in alike.items()
+        ]
         if not (self.title or self.details or self.images):
-            raise self.lacks("'title' or 'image'")
+            raise self.lacks("'title' or 'image'" if columns.image else "'title', and only text is read,")
+        if "title" in alike and strict:
+            raise self.lacks("'title'")
         if labels and not self.category:
             raise self.lacks(" or ".join(f"'{name}'" for name in columns.category or ["category"]))
         if not columns.category or any(plain_name(name) not in self.positions for name in columns.category):
@@ -144,7 +155,8 @@ class ProductReader:
     def _locate(self, role: str, *wanted: str | None) -> list[int]:
         names = [name for name in wanted if name]
         missing = [name for name in names if plain_name(name) not in self.positions]
-        if missing and role != "text" and role in self.positions:
+        partly_there = any(plain_name(name) != role for name in names if name not in missing)
+        if missing and role != "text" and role in self.positions and not (self.strict or partly_there):
             names = [role]
         elif missing and missing != [role] and (self.strict or role == "category"):
             raise self.lacks(f"'{missing[0]}'")
@@ -160,15 +172,13 @@ class ProductReader:
         templates = []
         for image in images:
             parts = PLACEHOLDER.split(image) if PLACEHOLDER.search(image) else ["", image, ""]
-            literals, names = parts[::2], parts[1::2]
-            # A template made from other columns is for tables that have no column of photos.
-            made_up = any(literals) and "image" in self.positions and "image" not in map(plain_name, names)
-            if made_up or any(plain_name(name) not in self.positions for name in names):
-                if "image" in self.positions:
-                    return [(["", ""], self._locate("image", "image"))]
-                self._locate("image", *names)
-            else:
-                templates.append((literals, self._locate("image", *names)))
+            if all(plain_name(name) in self.positions for name in parts[1::2]):
+                templates.append((parts[::2], self._locate("image", *parts[1::2])))
+            elif self.strict:
+                self._locate("image", *parts[1::2])
+        standard = self.positions.get("image", [])[:1]
+        if images and standard and not self.strict and all(standard[0] not in used for _, used in templates):
+            templates.insert(0, (["", ""], standard))
         return templates
 
     def __iter__(self) -> Iterator[Product]:
@@ -181,7 +191,17 @@ class ProductReader:
             elif len(cells) < width:
                 yield self._product(number, line, [*cells, *[""] * (width - len(cells))], ["too_few_fields"])
             else:
-                yield self._product(number, line, cells, [])
+                yield self._product(number, line, cells, ["stray_quote"] * self._holds_rows(cells))
+
+    def _holds_rows(self, cells: Sequence[Any]) -> bool:
+        """Whether two stray quotes made one field of several lines, each with as many delimiters as a row has."""
+        delimiter, per_row = self.table.delimiter, len(cells) - 1
+        for cell in cells if delimiter and per_row else ():
+            if "\n" in cell and cell.count(delimiter) == per_row * cell.count("\n"):
+                inner = cell.split("\n")[1:-1]
+                if (delimiter == "\t" or len(inner) > 1) and all(line.count(delimiter) == per_row for line in inner):
+                    return True
+        return False
 
     def _product(self, number: int, line: int, cells: Sequence[Any], flaws: list[str]) -> Product:
         def text(positions: list[int]) -> str:

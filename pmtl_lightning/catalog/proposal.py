@@ -7,41 +7,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pmtl_lightning.catalog.column_names import NAMES, plain_name, squeezed
 from pmtl_lightning.catalog.products import URL, cell_text, split_photos
-from pmtl_lightning.catalog.tables import PHOTO_SUFFIXES, Table, open_table, plain_name
+from pmtl_lightning.catalog.tables import PHOTO_SUFFIXES, Table, open_table
 from pmtl_lightning.config import Columns
 
 SAMPLE_ROWS = 2000
 SAMPLE_PHOTOS = 20
 MAX_PHOTO_FOLDERS = 50
 
-# Each list is in order of preference, and is written without spaces or punctuation.
-NAMES = {
-    "id": "id sku productid itemid productcode articleid variantsku asin ean gtin upc code reference ref",
-    "title": "title name productname producttitle productdisplayname displayname itemname designation libelle "
-    "nom titre titel titulo nombre bezeichnung product",
-    "description": "description productdescription bodyhtml body longdescription shortdescription details",
-    "text": "brand vendor manufacturer marque marke",
-    "image": "image images imagepath imagefile imgfile imgpath img photo photos picture filename file imagesrc "
-    "imagelink imageurl imgurl thumbnail",
-    "category": "category categorypath categories productcategory googleproductcategory producttype taxonomy "
-    "breadcrumb breadcrumbs categorie kategorie categoria label class prdtypecode type",
-    "levels": "mastercategory maincategory division department category subcategory subsubcategory articletype",
-    "group": "group itemgroupid groupid handle",
-    "split": "split",
-}
 NUMBERED_LEVEL = re.compile(r"(?:product)?(?:categor(?:y|ie|ia)|kategorie|cat)?(?:level|lvl|l)?(\d+)(?:name)?")
 NUMBERED_IMAGE = re.compile(r"(?:image|img|photo|picture)(?:url|path|file)?(\d+)")
 OTHER_SEPARATORS = ("|", "›", "»", "::")  # noqa: RUF001 - not `/`, `,` or `&`, which occur inside names
 
 
-def _squeezed(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
 def propose(path: Path) -> tuple[Columns, Table]:
-    spellings = {name for names in NAMES.values() for name in names.split()} | {"product name", "category path"}
-    table = open_table(path, spellings)
+    table = open_table(path, [name for names in NAMES.values() for name in names.split()])
     return _Proposer(table).columns(), table
 
 
@@ -55,7 +36,7 @@ class _Proposer:
             if len(cells) <= width
         ]
         self.cells = {name: [row[position] for row in rows] for position, name in enumerate(table.header)}
-        self.filled = {_squeezed(name): name for name, cells in self.cells.items() if any(map(_is_filled, cells))}
+        self.filled = {squeezed(name): name for name, cells in self.cells.items() if any(map(_is_filled, cells))}
 
     def named(self, role: str) -> list[str]:
         return [self.filled[name] for name in NAMES[role].split() if name in self.filled]

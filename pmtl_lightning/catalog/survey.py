@@ -114,7 +114,7 @@ class _Surveyor:
         self.sources = Sources.of_table(data)
         self.reader = training_products(data)
         self.known = read_taxonomy(data.taxonomy) if data.taxonomy else None
-        self.findings = [Finding("above_header", line, "") for line in self.reader.table.lines_above_header]
+        self.findings = [*self.reader.table.findings, *self.reader.unmapped]
         self.blockers: list[str] = []
         self.products: list[Product] = []
         self.photo_files = 0
@@ -124,6 +124,7 @@ class _Surveyor:
 
     def run(self, seed: int) -> Survey:
         photos = list(tracked(self._read(), "Reading the catalog"))
+        self.sources.watch(str(folder) for folders in self.reader.folders.values() for folder in folders)
         self._check_ids()
         self._check_failed_photos()
         rows = self._split(self._respelled(self._usable(photos)), seed)
@@ -237,7 +238,7 @@ class _Surveyor:
                 "If that column means something else, set data.columns.split to null."
             )
         labels = [row.label for row in rows]
-        titles, photos = [row.title.casefold() for row in rows], [row.photo for row in rows]
+        titles, photos = [(row.title or row.details).casefold() for row in rows], [row.photo for row in rows]
         links: list[Sequence[Any]] = [[product.group for product in products]]
         for what, keys in (("title", titles), ("photo", photos)):
             common = splits.placeholders(keys, labels)

@@ -1,29 +1,30 @@
 """Files of any supported format, as one stream of rows under a header."""
 
 import csv
-import gzip
 import json
+import os
 import zipfile
-import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote
 
+from pmtl_lightning.catalog.column_names import plain_name, squeezed
+from pmtl_lightning.catalog.findings import Finding
+from pmtl_lightning.catalog.text_files import read_lines, reading_file
 from pmtl_lightning.errors import InputError
 
 Row = tuple[int, Sequence[Any]]
 
 MAX_FIELD_CHARACTERS = 1_000_000
-MAX_LINE_CHARACTERS = 8_000_000
 MAX_WORKBOOK_BYTES = 1 << 30
 HEADER_SEARCH_ROWS = 30
 DELIMITERS = ",;\t|"
-PHOTO_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
+PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
 
 
 @dataclass(frozen=True)
@@ -34,25 +35,22 @@ class Table:
     header: list[str]
     rows: Callable[[], Iterator[Row]]
     folder: Path
-    lines_above_header: Sequence[int] = ()
-
-
-def plain_name(name: object) -> str:
-    """A column's name without the differences that do not count."""
-    return " ".join(str(name).replace("_", " ").casefold().split())
+    findings: Sequence[Finding] = ()
+    delimiter: str | None = None
 
 
 def open_table(path: Path, expected: Collection[str]) -> Table:
     """Open a table. The `expected` column names tell its header from a title above it."""
-    path = path.expanduser().absolute()
+    path = path.absolute()
     if not path.exists():
         raise InputError(f"The table {path} does not exist.")
-    expected = {plain_name(name) for name in expected}
+    expected = {squeezed(name) for name in expected}
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    with _reading(path):
+    with reading_file(path):
         if path.is_dir():
-            parts = _visible_files(path, {".parquet"})
-            return _parquet(path, parts) if parts else _photo_tree(path)
+            files = _visible_files(path)
+            parts = [file for file in files if file.suffix.lower() == ".parquet"]
+            return _parquet(path, parts) if parts else _photo_tree(path, files)
         if suffix in (".parquet", ".pq"):
             return _parquet(path, [path])
         if suffix in (".xlsx", ".xlsm"):
@@ -85,84 +83,55 @@ def side_by_side(table: Table, extra: Table) -> Table:
     return replace(table, header=[*table.header, *extra.header[keyed:]], rows=rows)
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a text file in UTF-8, UTF-16 with a BOM, or Windows-1252, gzipped or not."""
-    with _reading(path), _open_text(path, _encoding(path)) as file:
-        lines = _bounded_lines(file, path)
-        yield next(lines, "").removeprefix("\ufeff")
-        yield from lines
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeError as error:
-        raise InputError(f"{path} is not text in one encoding ({error}). Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
-
-
-def _open_text(path: Path, encoding: str) -> IO[str]:
-    if path.suffix.lower() == ".gz":
-        return gzip.open(path, "rt", encoding=encoding)
-    return path.open(encoding=encoding)
-
-
-def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise InputError(f"{path}, line {number}: over the limit of {MAX_LINE_CHARACTERS:,} characters a line.")
-        yield line
-
-
-def _encoding(path: Path) -> str:
-    # Only a line that is not ASCII tells the encodings apart, and the first one may come late.
-    with _open_text(path, "latin-1") as file:
-        sample = next((line for line in _bounded_lines(file, path) if not line.isascii()), "").encode("latin-1")
-    if not sample:
-        return "utf-8"
-    from bs4 import UnicodeDammit
-
-    whole_units = sample + b"\n" * (len(sample) % 2)  # UTF-16 needs an even count of bytes
-    return UnicodeDammit(whole_units, user_encodings=["utf-8", "windows-1252"]).original_encoding or "utf-8"
-
-
 def _is_blank(cells: Iterable[Any]) -> bool:
     return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
 
 
-def _under_header(path: Path, readings: Sequence[Callable[[], Iterator[Row]]], expected: Collection[str]) -> Table:
-    """Of several ways to read a file (delimiters, sheets), take the one with the likeliest header near its top."""
+def _likeness(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, int]:
+    """How much a row looks like the header: its known names, and then its distinct values."""
+    names = {squeezed(cell) for cell in cells if not _is_blank([cell])}
+    return sum(name in expected for name in names), len(names)
 
-    def filled(reading: Callable[[], Iterator[Row]]) -> Iterator[Row]:
+
+def _under_header(path: Path, reading: Callable[[], Iterator[Row]], expected: Collection[str]) -> Table | None:
+    """The rows below the likeliest header near the top, or None if there is no row at all."""
+
+    def filled() -> Iterator[Row]:
         return (row for row in reading() if not _is_blank(row[1]))
 
-    def likeness(cells: Sequence[Any]) -> tuple[int, int]:
-        names = {plain_name(cell) for cell in cells if not _is_blank([cell])}
-        return sum(name in expected for name in names), len(names)
-
-    tops: list[list[Row]] = []
-    errors = []
-    for reading in readings:
-        tops.append([])
-        try:
-            tops[-1].extend(islice(filled(reading), HEADER_SEARCH_ROWS))
-        except InputError as error:  # quotes make no sense under the wrong delimiter
-            errors.append(error)
-    candidates = [(way, place) for way, top in enumerate(tops) for place in range(len(top))]
-    if not candidates:
-        raise errors[0] if errors else InputError(f"{path} is empty.")
-    way, place = max(candidates, key=lambda at: likeness(tops[at[0]][at[1]][1]))
-    if not likeness(tops[way][place][1])[0]:
+    top: list[Row] = []
+    try:
+        top.extend(islice(filled(), HEADER_SEARCH_ROWS))
+    except InputError:  # quotes make no sense under a wrong delimiter; under the right one, this comes up again
+        if not top:
+            raise
+    if not top:
+        return None
+    likeness = [_likeness(cells, expected) for _, cells in top]
+    place = likeness.index(max(likeness))
+    if not likeness[place][0]:
         # With no name to go by, a wide row further down is more likely a broken row than the header.
-        place = next((at for at, row in enumerate(tops[way]) if likeness(row[1])[1] > 1), 0)
-    header = [str(cell).strip() for cell in tops[way][place][1]]
-    below = [cells for _, cells in tops[way][place + 1 :]]
-    if below and all(len(cells) == len(header) + 1 and _is_blank(cells[-1:]) for cells in below):
-        header.append("")  # every row ends in a delimiter, but the header does not
-    above = [line for line, _ in tops[way][:place]]
-    return Table(str(path), header, lambda: islice(filled(readings[way]), place + 1, None), path.parent, above)
+        place = next((at for at, (_, values) in enumerate(likeness) if values > 1), 0)
+    header = [str(cell).strip() for cell in top[place][1]]
+    above = [Finding("above_header", line, "") for line, _ in top[:place]]
+    return Table(str(path), header, lambda: islice(filled(), place + 1, None), path.parent, above)
+
+
+def _without_padding(table: Table) -> Table:
+    """Drop the empty fields that end most lines, so that a row which spills into them has too many fields."""
+    width = max((position + 1 for position, name in enumerate(table.header) if name), default=0)
+    sample = [cells for _, cells in islice(table.rows(), HEADER_SEARCH_ROWS)]
+    padded = Counter(len(cells) for cells in sample if len(cells) > width and _is_blank(cells[width:]))
+    usual, count = padded.most_common(1)[0] if padded else (0, 0)
+    longest = max(len(table.header), usual * (count > len(sample) / 2))
+    if longest == width or sum(not _is_blank(cells[width:]) for cells in sample) > len(sample) / 2:
+        return table
+
+    def rows() -> Iterator[Row]:
+        for line, cells in table.rows():
+            yield line, cells[:width] if len(cells) <= longest and _is_blank(cells[width:]) else cells
+
+    return replace(table, header=table.header[:width], rows=rows)
 
 
 def _delimited(path: Path, expected: Collection[str]) -> Table:
@@ -182,7 +151,16 @@ def _delimited(path: Path, expected: Collection[str]) -> Table:
                 f'write its own quotes as "", and stay within {MAX_FIELD_CHARACTERS:,} characters.'
             ) from None
 
-    return _under_header(path, [partial(rows, delimiter) for delimiter in DELIMITERS], expected)
+    tables, errors = [], []
+    for delimiter in sorted(DELIMITERS, key=lambda mark: mark != ("\t" if ".tsv" in path.name.lower() else ",")):
+        try:
+            if table := _under_header(path, partial(rows, delimiter), expected):
+                tables.append(replace(table, delimiter=delimiter))
+        except InputError as error:
+            errors.append(error)
+    if not tables:
+        raise errors[0] if errors else InputError(f"{path} is empty.")
+    return _without_padding(max(tables, key=lambda table: _likeness(table.header, expected)))
 
 
 def _workbook(path: Path, expected: Collection[str]) -> Table:
@@ -193,10 +171,31 @@ def _workbook(path: Path, expected: Collection[str]) -> Table:
             raise InputError(f"{path} unpacks to over the limit of {MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV.")
     try:
         book = CalamineWorkbook.from_path(path)
-        sheets = [_cells(book.get_sheet_by_name(name, load_merged_cells=True)) for name in book.sheet_names]
+        cells = {name: _cells(book.get_sheet_by_name(name, load_merged_cells=True)) for name in book.sheet_names}
     except CalamineError as error:
         raise ValueError(error) from error
-    return _under_header(path, [partial(enumerate, sheet, 1) for sheet in sheets], expected)
+    sheets = {
+        name: table
+        for name, own in cells.items()
+        if (table := _under_header(path, partial(enumerate, own, 1), expected))
+    }
+    if not sheets:
+        raise InputError(f"{path} is empty.")
+    best = max(sheets.values(), key=lambda table: _likeness(table.header, expected))
+    names = [plain_name(name) for name in best.header]
+    alike, findings = [], []
+    for title, sheet in sheets.items():
+        own = [plain_name(name) for name in sheet.header]
+        if set(filter(None, own)) == set(filter(None, names)):
+            alike.append((sheet, [own.index(name) if name else 0 for name in names]))
+            findings += sheet.findings
+        elif _likeness(sheet.header, expected)[0] > 1:
+            findings.append(Finding("other_sheet", 1, "", title))
+
+    def rows() -> Iterator[Row]:
+        return ((line, [row[position] for position in order]) for sheet, order in alike for line, row in sheet.rows())
+
+    return replace(best, rows=rows, findings=findings)
 
 
 def _cells(sheet: Any) -> list[list[Any]]:
@@ -248,7 +247,7 @@ def _parquet(path: Path, parts: list[Path]) -> Table:
     def cells() -> Iterator[Sequence[Any]]:
         for part, partition in zip(parts, partitions, strict=True):
             constants = {key: unquote(text) for key, text in partition.items() if text != "__HIVE_DEFAULT_PARTITION__"}
-            with _reading(part), pq.ParquetFile(part, buffer_size=1 << 20, pre_buffer=False) as file:
+            with reading_file(part), pq.ParquetFile(part, buffer_size=1 << 20, pre_buffer=False) as file:
                 for batch in file.iter_batches(batch_size=256):
                     columns = batch.to_pydict()
                     yield from zip(
@@ -261,17 +260,19 @@ def _parquet(path: Path, parts: list[Path]) -> Table:
     return Table(str(path), header, rows, path.parent)
 
 
-def _visible_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    def hidden(path: Path) -> bool:
-        return any(part.startswith((".", "__MACOSX", "_temporary")) for part in path.relative_to(folder).parts)
+def _visible_files(top: Path) -> list[Path]:
+    hidden, files = (".", "__MACOSX", "_temporary"), []
+    for folder, below, names in os.walk(top, followlinks=True):
+        here = Path(folder)
+        above = {parent.resolve() for parent in (here, *here.parents)}  # a link to one of these would never end
+        below[:] = [name for name in below if not name.startswith(hidden) and (here / name).resolve() not in above]
+        files += [here / name for name in names if not name.startswith(hidden)]
+    return sorted(files)
 
-    return sorted(
-        path for path in folder.rglob("*") if path.suffix.lower() in suffixes and path.is_file() and not hidden(path)
-    )
 
-
-def _photo_tree(folder: Path) -> Table:
-    photos = [path.relative_to(folder) for path in _visible_files(folder, PHOTO_SUFFIXES)]
+def _photo_tree(folder: Path, files: Sequence[Path]) -> Table:
+    photos = [path.relative_to(folder) for path in files if path.suffix.lower() in PHOTO_SUFFIXES]
+    others = [Finding("not_a_photo", 0, "", str(path)) for path in files if path.suffix.lower() not in PHOTO_SUFFIXES]
     if not photos:
         raise InputError(f"The folder {folder} holds neither Parquet files nor photos.")
 
@@ -279,4 +280,4 @@ def _photo_tree(folder: Path) -> Table:
         for line, photo in enumerate(photos, 1):
             yield line, (photo.as_posix(), photo, list(photo.parts[:-1]))
 
-    return Table(str(folder), ["id", "image", "category"], rows, folder)
+    return Table(str(folder), ["id", "image", "category"], rows, folder, others)

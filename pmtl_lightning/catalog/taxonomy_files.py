@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from pmtl_lightning.catalog.products import split_path
-from pmtl_lightning.catalog.tables import read_lines
+from pmtl_lightning.catalog.text_files import read_lines
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.taxonomy import MAX_DEPTH, Node, Taxonomy, commonest_spellings, node_key
 

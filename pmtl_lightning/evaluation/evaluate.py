@@ -25,7 +25,7 @@ def evaluate(model: Model, rows: Rows) -> dict[str, Any]:
     notes: Counter[str] = Counter()
     for batch, scores in model.scored(labelled(), "Evaluating"):
         outcomes += judge(scores, [model.taxonomy.respell(product.label) for product in batch.products], model.taxonomy)
-        notes.update(filter(None, (batch.note(row, model.scorer.reads) for row in range(len(batch.products)))))
+        notes.update(filter(None, (model.note(batch, row) for row in range(len(batch.products)))))
         rows_seen += count_seen(batch, seen)
     if not outcomes:
         raise InputError("No row has a category, so there is nothing to evaluate. `predict` needs no labels.")

@@ -9,6 +9,7 @@ import xxhash
 from pmtl_lightning.catalog.survey import Row
 from pmtl_lightning.config import Modality
 from pmtl_lightning.model.scorer import Batch
+from pmtl_lightning.model.weights import reading_stored
 
 SEEN_FILE = "seen.npy"
 
@@ -27,7 +28,8 @@ def save_seen(folder: Path, digests: set[int]) -> None:
 
 
 def load_seen(folder: Path) -> set[int]:
-    return set(np.load(folder / SEEN_FILE).tolist())
+    with reading_stored(folder / SEEN_FILE):
+        return set(np.load(folder / SEEN_FILE).tolist())
 
 
 def count_seen(batch: Batch, seen: set[int]) -> int:

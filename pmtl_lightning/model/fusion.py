@@ -55,15 +55,13 @@ def mean_of(parts: Sequence[Scores]) -> Scores:
 
 @torch.no_grad()
 def fuse_features(
-    networks: Sequence[FeatureFusion], extractors: Sequence[ExtractorScorer], found: Sequence[tuple[Tensor, Tensor]]
+    networks: Sequence[FeatureFusion], found: Sequence[tuple[Tensor, Tensor]], own: Sequence[Scores]
 ) -> Scores:
-    """The networks' mean answer. A row that lacks a modality gets that of the extractors that can read it."""
+    """The networks' mean answer. A row that lacks a modality gets the mean of the extractors' `own` scores."""
     whole = torch.stack([present for _, present in found]).all(0)
     joined = torch.cat([features for features, _ in found], 1).to(next(networks[0].parameters()).device)
     fused = mean_of([Scores(network(joined).log_softmax(1).cpu(), whole) for network in networks])
-    if whole.all():
-        return fused
-    alone = mean_of([extractor.scores(*own) for extractor, own in zip(extractors, found, strict=True)])
+    alone = mean_of(own)
     return Scores(fused.log_probs.where(whole[:, None], alone.log_probs), alone.scored)
 
 
@@ -110,6 +108,9 @@ def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: 
         load_weights(FeatureFusion(description["method"], widths, leaves, settings), file).to(device).eval()
         for file in files
     ]
-    return FusionScorer(
-        lambda batch: fuse_features(networks, extractors, [own.features(batch) for own in extractors]), reads
-    )
+
+    def fuse(batch: Batch) -> Scores:
+        found = [extractor.features(batch) for extractor in extractors]
+        return fuse_features(networks, found, [own.scores(*pair) for own, pair in zip(extractors, found, strict=True)])
+
+    return FusionScorer(fuse, reads)

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+import numpy as np
 import torch
 
 from pmtl_lightning.catalog.products import Product, ProductReader, open_products
@@ -35,22 +36,28 @@ class Manifest:
     taxonomy: Taxonomy
     columns: Columns
     scorer: dict[str, Any]
+    titles: bool
 
     def save(self, folder: Path) -> None:
         stored = {"scorer": self.scorer, "columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}
-        write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, **stored})
+        write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, "titles": self.titles, **stored})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         stored = read_versioned(folder / MODEL_FILE, MODEL_FORMAT)
-        return cls(Taxonomy.from_json(stored["taxonomy"]), Columns.model_validate(stored["columns"]), stored["scorer"])
+        return cls(
+            Taxonomy.from_json(stored["taxonomy"]),
+            Columns.model_validate(stored["columns"]),
+            stored["scorer"],
+            stored["titles"],
+        )
 
 
 class Model:
     def __init__(self, path: str | PathLike[str], device: str | torch.device | None = None) -> None:
         self.folder = find_model(Path(path))
         manifest = Manifest.load(self.folder)
-        self.taxonomy, self.columns = manifest.taxonomy, manifest.columns
+        self.taxonomy, self.columns, self.titles = manifest.taxonomy, manifest.columns, manifest.titles
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
             self.scorer = load_scorer(self.folder, manifest.scorer, self.taxonomy, device)
@@ -76,10 +83,10 @@ class Model:
         else:
             return []
         reader = ProductReader(table, self.columns, labels=labels)
-        offered = {"image": reader.images, "text": reader.title or reader.details}
+        offered = {"image": reader.images, "text": reader.title or (not self.titles and reader.details)}
         if isinstance(rows, str | PathLike) and not any(offered[modality] for modality in self.scorer.reads):
             raise reader.lacks(
-                f"'{'image' if 'image' in self.scorer.reads else 'title'}', which is all that this model reads,"
+                " or ".join(sorted("'title'" if own == "text" else "'image'" for own in self.scorer.reads))
             )
         return reader
 
@@ -94,6 +101,9 @@ class Model:
                 yield batch, scores
                 progress.advance(len(some))
 
+    def note(self, batch: Batch, row: int) -> str:
+        return batch.note(row, self.scorer.reads, self.titles)
+
     def answers(self, products: Iterable[Product]) -> Iterator[tuple[Any, ...]]:
         """A stream of rows under `output_columns`. An unscored row has no category and no confidence."""
         width = len(self.output_columns)
@@ -102,17 +112,18 @@ class Model:
             for row, ((path, chance), scored) in enumerate(decoded):
                 category, confidence = (show(path), round(chance, CONFIDENCE_DIGITS)) if scored else ("", None)
                 category_id = self.taxonomy.id_of.get(path, "") if scored else ""
-                yield (batch.products[row].id, category, confidence, batch.note(row, self.scorer.reads), category_id)[
-                    :width
-                ]
+                yield (batch.products[row].id, category, confidence, self.note(batch, row), category_id)[:width]
 
 
 def _records(rows: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> list[Mapping[str, Any]]:
     import pandas as pd
 
     if isinstance(rows, pd.DataFrame):
-        return list(rows.astype(object).where(rows.notna(), None).to_dict("records"))
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     records = list(rows)
     if not all(isinstance(record, Mapping) for record in records):
         raise TypeError("Rows are a DataFrame, a table's path, or a list of dicts such as [{'image': 'shoe.jpg'}].")
-    return records
+    # pandas holds a list in a cell as an array.
+    return [
+        {key: cell.tolist() if isinstance(cell, np.ndarray) else cell for key, cell in row.items()} for row in records
+    ]

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from pmtl_lightning.config import Modality
 from pmtl_lightning.model.scorer import Batch, Scores
-from pmtl_lightning.model.weights import reading_weights
+from pmtl_lightning.model.weights import reading_stored
 from pmtl_lightning.networks.ngrams import count_ngrams, margins, weigh
 from pmtl_lightning.taxonomy import Taxonomy
 
@@ -43,7 +43,7 @@ class NgramScorer:
 
 
 def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> NgramScorer:
-    with reading_weights(folder / WEIGHTS_FILE):
+    with reading_stored(folder / WEIGHTS_FILE):
         stored = load_file(folder / WEIGHTS_FILE)
         shape = (len(stored["idf"]), len(taxonomy.leaves))
         weights = csr_array((stored["weights"], stored["leaves"], stored["ends"]), shape=shape)

@@ -66,12 +66,13 @@ class Batch:
         stacked = np.stack(squares) if squares else np.zeros((0, size, size, 3), np.uint8)
         return torch.from_numpy(stacked), torch.tensor([photo.pixels is not None for photo in self.photos])
 
-    def note(self, row: int, reads: Collection[Modality]) -> str:
-        """Why the row was degraded or not scored."""
+    def note(self, row: int, reads: Collection[Modality], titles: bool) -> str:
+        """Why the row was degraded or not scored. `titles` says whether the model learnt from titles."""
         if self.products[row].malformed:
             return "row has more fields than the header"
-        no_title = "text" in reads and not any(self.texts[row])
-        return "; ".join(filter(None, ["no title" * no_title, self.photos[row].note if self.photos else ""]))
+        no_title = "text" in reads and not (self.texts[row][0] if titles else any(self.texts[row]))
+        quote = "a quoted field seems to hold further rows" * ("stray_quote" in self.products[row].flaws)
+        return "; ".join(filter(None, [quote, "no title" * no_title, self.photos[row].note if self.photos else ""]))
 
 
 class Scorer(Protocol):

@@ -20,11 +20,11 @@ BACKBONE = "encoder.network."
 
 
 @contextmanager
-def reading_weights(path: Path) -> Iterator[None]:
+def reading_stored(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError, RuntimeError, KeyError, ValueError) as error:
-        raise InputError(f"The weights in {path} are missing or damaged: {error}") from error
+    except (OSError, EOFError, SafetensorError, RuntimeError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from error
 
 
 def save_weights(module: nn.Module, path: Path, without: str | tuple[()] = ()) -> None:
@@ -34,7 +34,7 @@ def save_weights(module: nn.Module, path: Path, without: str | tuple[()] = ()) -
 
 def load_weights(module: N, path: Path, without: str | tuple[()] = ()) -> N:
     kept = {name: tensor for name, tensor in module.state_dict().items() if name.startswith(without)}
-    with reading_weights(path):
+    with reading_stored(path):
         module.load_state_dict(kept | load_file(path))
     return module
 

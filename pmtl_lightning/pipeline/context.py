@@ -169,7 +169,8 @@ class Context:
 
     def store(self, description: dict[str, Any], hub_repository: str | None = None) -> Record:
         """Make the folder, which holds the weights already, a model. Returns what goes into the stage's marker."""
-        Manifest(self.taxonomy, self.job.data.columns, description).save(self.folder)
+        titles = any(row.title for row in self.prepared.rows)
+        Manifest(self.taxonomy, self.job.data.columns, description, titles).save(self.folder)
         seen = digests_of((self.prepared.rows[row] for row in self.spans), self.step.reads)
         save_seen(self.folder, seen.union(*(load_seen(self.job.folder.stage(name)) for name in self.step.inputs)))
         # The unseen scores are among these files, and the inputs' outputs stand for the members' copies.

@@ -100,7 +100,9 @@ def _fit_scores(context: Context, members: dict[str, Any]) -> dict[str, Any]:
 
     @cache
     def examples(pattern: int) -> tuple[np.ndarray, list[Tensor]]:
-        taught = np.array(list(context.targets), int)
+        # A leaf whose rows are all in one fold is unknown to the fit that scored them, as no leaf is to the final one.
+        known = np.stack(log_sizes) > 0
+        taught = np.array([row for row, leaf in context.targets.items() if known[context.fits[row], leaf]], int)
         taught = taught[torch.stack([unseen[member].top(taught).scored for member in sets[pattern]]).all(0).numpy()]
         taught = np.random.default_rng(context.seed).permutation(taught)[:MOST_ROWS]
         parts = [_blank_examples(len(sets[pattern]))] if not len(taught) else []
@@ -110,16 +112,16 @@ def _fit_scores(context: Context, members: dict[str, Any]) -> dict[str, Any]:
                 [unseen[member].top(batch)[:2] for member in sets[pattern]], groups, log_sizes[fold]
             )
             hits = evidence.candidates == torch.tensor([context.targets[row] for row in batch])[:, None]
-            parts.append((evidence.features, hits, evidence.outside()))
+            parts.append((evidence.features, hits, log_sizes[fold][evidence.candidates] > 0, evidence.outside()))
             order += batch.tolist()
         return fits[order], [torch.cat(part) for part in zip(*parts, strict=True)]
 
     @cache
     def network(fit: int, pattern: int) -> ScoreFusion:
         omitted_by, tensors = examples(pattern)
-        features, hits, outside = (tensor[omitted_by != fit] for tensor in tensors)
+        features, hits, known, outside = (tensor[omitted_by != fit] for tensor in tensors)
         with torch.enable_grad():
-            return fit_score_fusion(len(sets[pattern]), features, hits, outside, context.seed)
+            return fit_score_fusion(len(sets[pattern]), features, hits, known, outside, context.seed)
 
     def log_probs(fold: int, some: np.ndarray) -> Tensor:
         fit = fold if by_folds else FULL
@@ -136,8 +138,9 @@ def _fit_scores(context: Context, members: dict[str, Any]) -> dict[str, Any]:
     return {"kind": "fusion", "method": "scores", "files": ["scores.safetensors"], "members": members}
 
 
-def _blank_examples(members: int) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.zeros(0, 1, 3 * members + 1), torch.zeros(0, 1, dtype=torch.bool), torch.zeros(0)
+def _blank_examples(members: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    marks = torch.zeros(0, 1, dtype=torch.bool)
+    return torch.zeros(0, 1, 3 * members + 1), marks, marks, torch.zeros(0)
 
 
 def _batches_by_fold(rows: np.ndarray, folds: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -156,12 +159,13 @@ class _NeuralFusions:
             raise InputError(
                 f"{context.step.name} can fuse only scores: none of its inputs is a text or an image stage."
             )
-        self.extractors = [
+        self.unseen = [Unseen.load(context.job.folder.stage(name) / UNSEEN_FILE) for name in self.members]
+        extractors = [
             extractor.load(context.job.folder.stage(name), own, context.taxonomy, context.ranks.device)
             for name, own in self.members.items()
         ]
         self.features = [
-            features_of(context, own.network.encoder, [*context.spans, *context.unspent]) for own in self.extractors
+            features_of(context, own.network.encoder, [*context.spans, *context.unspent]) for own in extractors
         ]
         rows = np.array(list(context.spans), int)
         self.rows = rows[torch.stack([own.present(rows) for own in self.features]).all(0).numpy()]
@@ -175,9 +179,12 @@ class _NeuralFusions:
         }
 
     def _scorer(self, networks: list[FeatureFusion]) -> ScoreRows:
-        return lambda rows: fuse_features(
-            networks, self.extractors, [(own.read(rows), own.present(rows)) for own in self.features]
-        )
+        def score(rows: Sequence[int]) -> Scores:
+            # A frozen member's stored head was refit on these rows, so its part comes from its unseen scores.
+            alone = [own.scores(rows, len(self.context.taxonomy.leaves)) for own in self.unseen]
+            return fuse_features(networks, [(own.read(rows), own.present(rows)) for own in self.features], alone)
+
+        return score
 
     def fit(self, method: str) -> Candidates:
         """One candidate of the first seed alone, and one of all the seeds together."""

@@ -77,11 +77,14 @@ class Planner:
             "photos": sum(row.has("image") for row in found.rows),
         }
 
+    @property
+    def has_surveyed(self) -> bool:
+        return "survey" in vars(self)
+
     def save_sources(self, folder: Path) -> None:
-        """Record the files' stamps, if they were read, so that the next plan need not read them."""
-        if "survey" in vars(self):
-            stored = {"request": self._request, "catalog": self.catalog, "sources": vars(self.survey.sources)}
-            write_json(folder / SOURCES_FILE, stored)
+        """Record the files' stamps, so that the next plan need not read them."""
+        stored = {"request": self._request, "catalog": self.catalog, "sources": vars(self.survey.sources)}
+        write_json(folder / SOURCES_FILE, stored)
 
     @cached_property
     def steps(self) -> list[Step]:

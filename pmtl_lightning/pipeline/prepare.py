@@ -19,15 +19,21 @@ def build(planner: Planner, folder: Path) -> Record:
 
     found, data = planner.survey, planner.job.data
     Prepared(found.rows, found.taxonomy).save(folder)
+    if not data.table:
+        records = generated_records()
+        columns = {name: type(value) for name, value in records[0].items()}
+        write_table(folder / GENERATED_FILE, columns, (list(record.values()) for record in records))
+    write_reports(planner, folder)
+    return {"output": digest([planner.catalog["digest"], planner.job.config.seed, data.columns.model_dump()])}
+
+
+def write_reports(planner: Planner, folder: Path) -> None:
+    """These can change while the stage stays done, as when a broken row is added."""
+    found = planner.survey
     write_json(folder / SUMMARY_FILE, found.summary())
     write_table(
         folder / FINDINGS_FILE,
         {"line": int, "id": str, "kind": str, "detail": str, "meaning": str},
         ((finding.line, finding.id, finding.kind, finding.detail, KINDS[finding.kind]) for finding in found.findings),
     )
-    if not data.table:
-        records = generated_records()
-        columns = {name: type(value) for name, value in records[0].items()}
-        write_table(folder / GENERATED_FILE, columns, (list(record.values()) for record in records))
     planner.save_sources(folder)
-    return {"output": digest([planner.catalog["digest"], planner.job.config.seed, data.columns.model_dump()])}

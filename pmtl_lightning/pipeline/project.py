@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from pmtl_lightning.catalog.products import STANDARD, ProductReader, open_products
+from pmtl_lightning.catalog.products import STANDARD
 from pmtl_lightning.catalog.proposal import propose
-from pmtl_lightning.catalog.survey import Survey, survey
+from pmtl_lightning.catalog.survey import Survey, survey, training_products
 from pmtl_lightning.config import Columns
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import replacing
@@ -56,7 +56,7 @@ def check(
     data, proposed = config.data, None
     if data.columns == STANDARD:
         try:
-            ProductReader(open_products(table, STANDARD), STANDARD, labels=True)
+            training_products(data)
         except InputError:
             proposed = propose(table)[0]
             if not (proposed.category and (proposed.title or proposed.image)):

@@ -83,10 +83,10 @@ def _start(job: Job) -> tuple[Job, list[Step], list[str]]:
     if not job.folder.choices():
         say(f"Using the recipe's {job.config.profile} profile. `--set profile=` takes cpu, cpu-large or gpu.")
     job.folder.remember(None if target is first else target.name, job.config.profile)
-    if statuses[0].state == "done":
-        planner.save_sources(job.folder.stage(first.name))
-    else:
+    if statuses[0].state != "done":
         _build(planner, first, lambda: prepare.build(planner, job.folder.partial(first.name)), lambda work: work())
+    elif planner.has_surveyed:
+        prepare.write_reports(planner, job.folder.stage(first.name))
     return job, planner.steps, [status.stage for status in statuses if status.state != "done"]
 
 

@@ -52,6 +52,6 @@ class Unseen:
         return Top(self.leaves[places].long(), self.log_probs[places], self.rows[places] == wanted)
 
     def scores(self, rows: Sequence[int], leaves: int) -> Scores:
-        """Enough to decode the best path. Leaves beyond the stored few have no probability."""
+        """Enough to decode the best path. Leaves beyond the stored few have next to no probability."""
         top = self.top(rows)
-        return Scores(torch.full((len(rows), leaves), -torch.inf).scatter(1, top.leaves, top.log_probs), top.scored)
+        return Scores(torch.full((len(rows), leaves), -1e4).scatter(1, top.leaves, top.log_probs), top.scored)

@@ -1,5 +1,6 @@
 """Quick models are fit six times: once without each fold, for unseen scores, and once on all rows, to keep."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -31,9 +32,16 @@ def unseen_scores(score: ScoreByFit, rows: Sequence[int], fits: np.ndarray) -> T
     return torch.cat(parts)[np.argsort(order)]
 
 
+def known_to_their_fits(targets: dict[int, int], fits: np.ndarray) -> list[int]:
+    """The rows whose leaf has rows in another fold. The others' unseen scores say nothing of the final fit."""
+    folds = Counter(leaf for leaf, _ in {(leaf, fits[row]) for row, leaf in targets.items()})
+    return [row for row, leaf in targets.items() if folds[leaf] > 1]
+
+
 def best_scale(score: ScoreByFit, targets: dict[int, int], fits: np.ndarray) -> float:
     """The factor that turns margins or cosines into the likeliest logits. `targets` gives rows their leaves."""
-    rows = list(targets)[:: 1 + len(targets) // SCALE_ROWS]
+    rows = known_to_their_fits(targets, fits)
+    rows = rows[:: 1 + len(rows) // SCALE_ROWS]
     if not rows:
         return float(np.median(SCALES))
     raw, leaves = unseen_scores(score, rows, fits), torch.tensor([targets[row] for row in rows])

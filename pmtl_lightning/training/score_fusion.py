@@ -11,17 +11,19 @@ ITERATIONS = 60
 PENALTY = 2.0
 
 
-def fit_score_fusion(members: int, features: Tensor, hits: Tensor, outside: Tensor, seed: int) -> ScoreFusion:
-    """`hits` marks each row's right candidate, if it has one."""
+def fit_score_fusion(
+    members: int, features: Tensor, hits: Tensor, known: Tensor, outside: Tensor, seed: int
+) -> ScoreFusion:
+    """`hits` marks each row's right candidate, if it has one. Only the `known` candidates compete."""
     torch.manual_seed(seed)
     fusion = ScoreFusion(members)
     found = hits.any(1)
-    features, targets = features[found], hits[found].int().argmax(1)
+    features, unknown, targets = features[found], ~known[found], hits[found].int().argmax(1)
     optimizer = torch.optim.LBFGS(fusion.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = F.cross_entropy(fusion.rank(features), targets, reduction="sum")
+        total = F.cross_entropy(fusion.rank(features).masked_fill(unknown, -torch.inf), targets, reduction="sum")
         total = total + F.binary_cross_entropy_with_logits(fusion.escape(outside), (~found).float(), reduction="sum")
         total = (total + PENALTY * sum(weight.square().sum() for weight in fusion.parameters())) / max(1, len(hits))
         total.backward()
