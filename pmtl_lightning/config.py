@@ -152,6 +152,17 @@ class Image(Extractor):
     mixup: NonNegativeFloat = 0
 
 
+class Head(Stage):
+    """A small network on the frozen features of its inputs together."""
+
+    kind = "head"
+
+    inputs: Annotated[Names, Field(min_length=1)]
+    units: PositiveInt = 512
+    epochs: PositiveInt = 8
+    fewest_steps: PositiveInt = 400
+
+
 class Fusion(Trained):
     """The training settings are those of the neural methods."""
 
@@ -172,7 +183,7 @@ class Choice(Stage):
 
 
 STAGE_KINDS: dict[str, type[Stage]] = {
-    stage.kind: stage for stage in (Prepare, Level, Ngram, Text, Image, Fusion, Choice)
+    stage.kind: stage for stage in (Prepare, Level, Ngram, Text, Image, Head, Fusion, Choice)
 }
 
 

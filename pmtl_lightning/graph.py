@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
-from pmtl_lightning.config import Choice, Extractor, Fusion, Level, Modality, Ngram, Prepare, Side, Stage, Trained
+from pmtl_lightning.config import Choice, Extractor, Fusion, Head, Level, Modality, Ngram, Prepare, Side, Stage, Trained
 from pmtl_lightning.errors import InputError, unknown_name
 
 SIDES: tuple[Side, ...] = get_args(Side)
@@ -37,23 +37,20 @@ def build_graph(
     """A stage of the kind `level` is a template: one stage for each level. Stages with nothing to read are left out."""
     steps = {"prepare": Step("prepare", Prepare())}
     named: dict[str, Step | None] = {}
-    for name in sorted(kinds, key=lambda name: (kinds[name] == Choice.kind, kinds[name] == Fusion.kind)):
+    for name in sorted(kinds, key=lambda name: [kinds[name] == later.kind for later in (Choice, Fusion, Head)]):
         settings = settings_of(kinds[name], name)
         made: list[Step] = []
-        if isinstance(settings, Fusion | Choice):
+        if isinstance(settings, Head | Fusion | Choice):
             for unknown in (member for member in settings.inputs if member not in named):
                 raise unknown_name(f"input of {name}", unknown, named)
             if members := [step for member in dict.fromkeys(settings.inputs) if (step := named[member])]:
-                made = [
-                    _fusion(name, settings, members)
-                    if isinstance(settings, Fusion)
-                    else _choice(name, settings, *members)
-                ]
+                made = [COMBINERS[settings.kind](name, settings, members)]
         elif settings.reads in modalities and isinstance(settings, Level):
             for level in range(1, depth + 1):
                 made.append(_reader(f"{name}{level}", settings_of(Level.kind, name, f"{name}{level}"), *made[-1:]))
         elif settings.reads in modalities:
             made = [_reader(name, settings)]
+        made = [step for step in made if step.reads]
         steps.update((step.name, step) for step in made)
         named[name] = made[-1] if made else None
     return steps
@@ -99,7 +96,21 @@ def _fusion(name: str, settings: Fusion, members: list[Step]) -> Step:
     )
 
 
-def _choice(name: str, settings: Choice, fusion: Step) -> Step:
+def _head(name: str, settings: Head, members: list[Step]) -> Step:
+    for member in members:
+        if not isinstance(member.settings, Extractor):
+            raise InputError(f"The inputs of {name} must be text or image stages, and {member.name} is not.")
+    # A fine-tuned encoder's features give away the labels that it was fit on.
+    frozen = [member for member in members if is_quick(member.settings)]
+    reads = frozenset().union(*(member.reads for member in frozen))
+    return Step(name, settings, ("prepare", *(member.name for member in frozen)), reads=reads, fit_on=SIDES)
+
+
+def _choice(name: str, settings: Choice, members: list[Step]) -> Step:
+    (fusion,) = members
     if not isinstance(fusion.settings, Fusion):
         raise InputError(f"The input of {name} must be a stage of the kind `fusion`, and {fusion.name} is not.")
     return Step(name, settings, ("prepare", fusion.name), 0, fusion.reads, ("fusion-dev",), fusion.spent)
+
+
+COMBINERS: dict[str, Callable[..., Step]] = {Head.kind: _head, Fusion.kind: _fusion, Choice.kind: _choice}

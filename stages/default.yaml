@@ -14,9 +14,12 @@ stages:
   fe-image:
     kind: image
     encoder: {name: google/siglip2-base-patch16-224, size: 224}
+  fe-head:
+    kind: head
+    inputs: [fe-text, fe-image]
   fusion-train:
     kind: fusion
-    inputs: [fe-ngram, fe-text, fe-image]
+    inputs: [fe-ngram, fe-text, fe-image, fe-head]
   fusion-dev:
     kind: choice
     inputs: [fusion-train]

@@ -47,7 +47,7 @@ def keys(settings):
 @pytest.mark.parametrize("settings", [Config, *STAGE_KINDS.values()])
 def test_every_setting_is_documented(settings):
     pages = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("configuration.md", "catalogs.md"))
-    assert [key for key in keys(settings) if not re.search(rf"[`.]{key}`|\b{key}:", pages)] == []
+    assert [key for key in keys(settings) if not re.search(rf"[`.]{key}[`.]|\b{key}:", pages)] == []
 
 
 def test_the_demo_learns_real_photos():

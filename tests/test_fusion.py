@@ -1,6 +1,7 @@
 """Titles and photos together."""
 
 import itertools
+import json
 import random
 import shutil
 from pathlib import Path
@@ -54,6 +55,7 @@ def rows(shop):
 @pytest.mark.parametrize("method", METHODS)
 def test_fusion_solves_a_task_at_which_each_modality_alone_fails(method):
     settings = {"stages.fusion-train.methods": method, "stages.fusion-train.epochs": 20}
+    settings["stages.fusion-train.inputs"] = ["fe-ngram", "fe-text", "fe-image"]  # `fe-head` sees both by itself
     result, fresh = run(data=table(two_halves(300, 0)), configs="tiny", settings=settings), two_halves(100, 1)
     assert evaluate(result, fresh)["leaf_accuracy"] > 0.95
     for member in ("fe-ngram", "fe-text", "fe-image"):
@@ -105,7 +107,7 @@ def test_unseen_scores_cannot_recall_random_labels_which_the_refit_models_can():
     result = run(data=table(rows), configs="tiny")
     prepared = Prepared.load(result.folder / "prepare")
     labels = torch.tensor([prepared.taxonomy.leaf_index[row.label] for row in prepared.rows])
-    for stage in ("fe-ngram", "fe-text", "fusion-dev"):
+    for stage in ("fe-ngram", "fe-text", "fe-head", "fusion-dev"):
         unseen = Unseen.load(result.folder / stage / "unseen.safetensors")
         assert unseen.rows.tolist() == list(range(200))
         assert (unseen.leaves[:, 0] == labels).float().mean() < 0.15  # chance is 0.05
@@ -153,8 +155,8 @@ def test_one_modality_and_flat_labels_need_no_config(column, members, tmp_path):
         tmp_path, lambda rows: [{column: row[column], "category": row["category"][:6]} for row in rows]
     )
     result = run(data=shop, configs="tiny")
-    assert result.built == ["prepare", *members, "fusion-train", "fusion-dev"]
-    assert result.metrics["fusion-dev"]["held-out"]["accuracy"] == [1]
+    assert result.built == ["prepare", *members, "fe-head", "fusion-train", "fusion-dev"]
+    assert result.metrics["fusion-dev"]["held-out"]["accuracy"] == evaluate(result, shop)["accuracy"] == [1]
 
 
 @pytest.mark.parametrize("count", [2, 9])
@@ -271,3 +273,26 @@ def test_a_model_that_learnt_from_titles_notes_a_row_that_has_only_a_description
     assert load(fused).predict([{**rows[0], "title": ""}]).note[0] == "no title"
     with pytest.raises(InputError, match="no column 'image' or 'title'"):
         load(fused).predict(table([{"name": "a", "description": "b"}]))
+
+
+def test_the_head_on_both_encoders_lets_the_default_learn_a_parity():
+    result = run(
+        data=table(two_halves(1500, 0, "{parity}")), configs="tiny", settings={"stages.fe-head.fewest_steps": 200}
+    )
+    for stage in ("fe-head", "fusion-dev"):
+        assert evaluate(result.folder / stage, two_halves(100, 1, "{parity}"))["accuracy"][0] > 0.95
+
+
+def test_a_fine_tuned_encoder_gives_the_head_no_features():
+    result = run(configs="tiny", settings={"stages.fe-text.fine_tune": True})
+    assert list(json.loads((result.folder / "fe-head" / "model.json").read_text())["scorer"]["members"]) == ["fe-image"]
+    assert result.metrics["fusion-dev"]["held-out"]["leaf_accuracy"] == 1
+
+
+def test_a_catalog_in_which_no_row_has_both_modalities(tmp_path, rows):
+    def apart(rows):
+        return [
+            {**row, "image": ""} if n % 3 else {**row, "title": "", "description": ""} for n, row in enumerate(rows)
+        ]
+
+    assert evaluate(run(data=write_catalog(tmp_path, apart), configs="tiny"), rows)["leaf_accuracy"] > 0.9

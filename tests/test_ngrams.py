@@ -18,7 +18,7 @@ def grams(title, details=""):
 
 
 def test_counts_are_of_words_pairs_and_characters_within_words():
-    assert sorted(grams("abc de").values()) == [1] * (3 + 6 + 3)  # 2 words and a pair; " abc " has 6; " de " has 3
+    assert sorted(grams("abc de").values()) == [1] * (4 + 6 + 3)  # 2 words and 2 pairs; " abc " has 6; " de " has 3
     assert grams("Crème, BRÛLÉE!") == grams("creme brulee")
     assert grams("tea", "tea") == dict.fromkeys(grams("tea"), 1.5)
     assert grams("") == grams("?!") == {}

@@ -132,7 +132,7 @@ class ProductReader:
         self.split = self._locate("split", columns.split) if labels else []
         found = {"id": self.id, "title": self.title, "description": self.details, "image": self.images}
         absent = [role for role in found if not found[role] and getattr(columns, role) == getattr(STANDARD, role)]
-        alike = {role: name for role in absent if (name := lookalike(role, table.header))}
+        alike = {role: other for role in absent if (other := lookalike(role, table.header))}
         self.unmapped = [
             Finding("unmapped_column", 1, "", f"'{name}' may be the {role}") for role, name in alike.items()
         ]

@@ -183,7 +183,8 @@ def _workbook(path: Path, expected: Collection[str]) -> Table:
         raise InputError(f"{path} is empty.")
     best = max(sheets.values(), key=lambda table: _likeness(table.header, expected))
     names = [plain_name(name) for name in best.header]
-    alike, findings = [], []
+    alike = []
+    findings: list[Finding] = []
     for title, sheet in sheets.items():
         own = [plain_name(name) for name in sheet.header]
         if set(filter(None, own)) == set(filter(None, names)):

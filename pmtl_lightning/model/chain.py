@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.config import Level, Modality
-from pmtl_lightning.model.scorer import Batch, Scores
+from pmtl_lightning.model.scorer import Batch, Loader, Scores
 from pmtl_lightning.model.weights import load_with_encoder, save_with_encoder
 from pmtl_lightning.networks.chain import Chain, LevelNetwork
 from pmtl_lightning.networks.image_encoders import PHOTOS_AT_ONCE, as_images
@@ -52,5 +52,5 @@ class ChainScorer:
         return Scores.of(score_pixels(self.chain, pixels), present)
 
 
-def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> ChainScorer:
-    return ChainScorer(Chain(load_levels(folder, description, taxonomy)).to(device).eval())
+def load(folder: Path, description: dict[str, Any], loader: Loader) -> ChainScorer:
+    return ChainScorer(Chain(load_levels(folder, description, loader.taxonomy)).to(loader.device).eval())

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from pmtl_lightning.catalog.text import as_sentence
 from pmtl_lightning.config import Extractor, Image, Modality, Text
-from pmtl_lightning.model.scorer import Batch, Scores
+from pmtl_lightning.model.scorer import Batch, Loader, Scores
 from pmtl_lightning.model.weights import load_with_encoder, save_with_encoder
 from pmtl_lightning.networks.extractor import ExtractorNetwork
 from pmtl_lightning.networks.image_encoders import PooledEncoder
-from pmtl_lightning.taxonomy import Taxonomy
 
 NAME = "extractor"
 
@@ -25,6 +24,11 @@ class ExtractorScorer:
 
     def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's features, which are zero where it has nothing to read, and which rows have some."""
+        if self not in batch.features:
+            batch.features[self] = self._embed(batch)
+        return batch.features[self]
+
+    def _embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         encoder = self.network.encoder
         if isinstance(encoder, PooledEncoder):
             pixels, present = batch.pixels(encoder.size)
@@ -45,7 +49,7 @@ class ExtractorScorer:
         return {"kind": "extractor", "reads": self.network.settings.reads, "settings": settings}
 
 
-def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> ExtractorScorer:
+def load(folder: Path, description: dict[str, Any], loader: Loader) -> ExtractorScorer:
     settings: Extractor = (Text if description["reads"] == "text" else Image)(**description["settings"])
-    network = load_with_encoder(partial(ExtractorNetwork, leaves=len(taxonomy.leaves)), settings, folder, NAME)
-    return ExtractorScorer(network.to(device).eval())
+    network = load_with_encoder(partial(ExtractorNetwork, leaves=len(loader.taxonomy.leaves)), settings, folder, NAME)
+    return ExtractorScorer(network.to(loader.device).eval())

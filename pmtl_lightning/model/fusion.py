@@ -1,6 +1,6 @@
 """A fusion as a model. Its members are stored whole under `members/`, so that its folder stands alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -10,17 +10,15 @@ from torch import Tensor, nn
 
 from pmtl_lightning.config import Fusion, Modality
 from pmtl_lightning.model.extractor import ExtractorScorer
-from pmtl_lightning.model.folder import MEMBERS
-from pmtl_lightning.model.scorer import Batch, Scorer, Scores, Top, load_scorer
+from pmtl_lightning.model.scorer import Batch, Loader, Scores, Top
 from pmtl_lightning.model.weights import load_weights
 from pmtl_lightning.networks.feature_fusion import FeatureFusion
 from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, gather_evidence
-from pmtl_lightning.taxonomy import Taxonomy
 
 
 def patterns(reads: Sequence[frozenset[Modality]]) -> list[list[int]]:
     """The sets of members that can answer a row: all of them, or those of one modality."""
-    alone = [[member for member, own in enumerate(reads) if modality in own] for modality in ("text", "image")]
+    alone = [[member for member, own in enumerate(reads) if own == {modality}] for modality in ("text", "image")]
     return [list(range(len(reads))), *(members for members in alone if 0 < len(members) < len(reads))]
 
 
@@ -85,15 +83,12 @@ class FusionScorer:
         return self.fuse(batch)
 
 
-def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> FusionScorer:
-    described: Mapping[str, dict[str, Any]] = description["members"]
-    members: list[Scorer] = [
-        load_scorer(folder / MEMBERS / name, own, taxonomy, device) for name, own in described.items()
-    ]
+def load(folder: Path, description: dict[str, Any], loader: Loader) -> FusionScorer:
+    members = loader.members(description)
     reads = frozenset().union(*(member.reads for member in members))
-    files, leaves = [folder / name for name in description["files"]], len(taxonomy.leaves)
+    files, leaves = [folder / name for name in description["files"]], len(loader.taxonomy.leaves)
     if description["method"] == "scores":
-        sets, groups = patterns([member.reads for member in members]), branches(taxonomy)
+        sets, groups = patterns([member.reads for member in members]), branches(loader.taxonomy)
         weights = load_weights(ScoreWeights([ScoreFusion(len(own)) for own in sets], torch.zeros(leaves)), files[0])
         network = cast(Callable[[int], ScoreFusion], weights.networks.__getitem__)
         return FusionScorer(
@@ -105,7 +100,7 @@ def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: 
     extractors = cast(list[ExtractorScorer], members)
     widths, settings = [extractor.network.encoder.width for extractor in extractors], Fusion(**description["settings"])
     networks = [
-        load_weights(FeatureFusion(description["method"], widths, leaves, settings), file).to(device).eval()
+        load_weights(FeatureFusion(description["method"], widths, leaves, settings), file).to(loader.device).eval()
         for file in files
     ]
 

@@ -16,7 +16,7 @@ from pmtl_lightning.config import Columns
 from pmtl_lightning.files import read_versioned, write_json
 from pmtl_lightning.model.decoding import best_paths
 from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT, find_model
-from pmtl_lightning.model.scorer import Batch, Scores, load_scorer
+from pmtl_lightning.model.scorer import Batch, Loader, Scores
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.taxonomy import Taxonomy, show
 
@@ -60,7 +60,7 @@ class Model:
         self.taxonomy, self.columns, self.titles = manifest.taxonomy, manifest.columns, manifest.titles
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
-            self.scorer = load_scorer(self.folder, manifest.scorer, self.taxonomy, device)
+            self.scorer = Loader(self.folder, self.taxonomy, device).load(manifest.scorer)
 
     @property
     def output_columns(self) -> dict[str, type]:

@@ -10,10 +10,9 @@ from safetensors.numpy import load_file, save_file
 from scipy.sparse import csr_array
 
 from pmtl_lightning.config import Modality
-from pmtl_lightning.model.scorer import Batch, Scores
+from pmtl_lightning.model.scorer import Batch, Loader, Scores
 from pmtl_lightning.model.weights import reading_stored
 from pmtl_lightning.networks.ngrams import count_ngrams, margins, weigh
-from pmtl_lightning.taxonomy import Taxonomy
 
 WEIGHTS_FILE = "ngram.safetensors"
 
@@ -42,10 +41,10 @@ class NgramScorer:
         return {"kind": "ngram"}
 
 
-def load(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> NgramScorer:
+def load(folder: Path, description: dict[str, Any], loader: Loader) -> NgramScorer:
     with reading_stored(folder / WEIGHTS_FILE):
         stored = load_file(folder / WEIGHTS_FILE)
-        shape = (len(stored["idf"]), len(taxonomy.leaves))
+        shape = (len(stored["idf"]), len(loader.taxonomy.leaves))
         weights = csr_array((stored["weights"], stored["leaves"], stored["ends"]), shape=shape)
         weights.check_format()  # the compiled product trusts these indexes
     return NgramScorer(stored["idf"], weights)

@@ -1,6 +1,7 @@
 """What every kind of model takes and gives."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -14,9 +15,10 @@ from pmtl_lightning.catalog.images import Decoded, first_readable, in_threads
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.config import Modality
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.model.folder import MEMBERS
 from pmtl_lightning.taxonomy import Taxonomy
 
-KINDS = ("chain", "ngram", "extractor", "fusion")
+KINDS = ("chain", "ngram", "extractor", "head", "fusion")
 TOP_LEAVES = 32
 
 
@@ -50,6 +52,7 @@ class Batch:
     def __init__(self, products: Sequence[Product]) -> None:
         self.products = products
         self.photos: list[Decoded] = []
+        self.features: dict[object, tuple[Tensor, Tensor]] = {}  # by extractor, for models that share one
 
     @cached_property
     def texts(self) -> list[tuple[str, str]]:
@@ -81,11 +84,24 @@ class Scorer(Protocol):
     def __call__(self, batch: Batch) -> Scores: ...
 
 
-def load_scorer(folder: Path, description: dict[str, Any], taxonomy: Taxonomy, device: torch.device) -> Scorer:
-    """Each kind of model has a module of its name, which is imported only when it is needed."""
-    if description["kind"] not in KINDS:
-        raise InputError(f"{folder} holds a model of the kind '{description['kind']}'. Upgrade pmtl-stage.")
-    scorer: Scorer = import_module(f"pmtl_lightning.model.{description['kind']}").load(
-        folder, description, taxonomy, device
-    )
-    return scorer
+@dataclass
+class Loader:
+    """Loads the model in `folder`. Its members, and theirs, are side by side under `members/`, and load once each."""
+
+    folder: Path
+    taxonomy: Taxonomy
+    device: torch.device
+    loaded: dict[str, Scorer] = field(default_factory=dict)
+
+    def load(self, description: dict[str, Any], member: str = "") -> Scorer:
+        """Each kind of model has a module of its name, which is imported only when it is needed."""
+        kind = description["kind"]
+        if kind not in KINDS:
+            raise InputError(f"{self.folder} holds a model of the kind '{kind}'. Upgrade pmtl-stage.")
+        if member not in self.loaded:
+            folder = self.folder / MEMBERS / member if member else self.folder
+            self.loaded[member] = import_module(f"pmtl_lightning.model.{kind}").load(folder, description, self)
+        return self.loaded[member]
+
+    def members(self, description: dict[str, Any]) -> list[Scorer]:
+        return [self.load(own, name) for name, own in description["members"].items()]

@@ -57,10 +57,8 @@ def _buckets(codes: np.ndarray, bits: int, found: np.ndarray) -> int:
             word = _mix(word, np.uint64(codes[position]))
         elif word != start:
             found[count] = word >> shift
-            count += 1
-            if previous != start:
-                found[count] = _mix(previous, word) >> shift
-                count += 1
+            found[count + 1] = _mix(previous, word) >> shift  # the first word, often the noun, pairs with the start
+            count += 2
             previous, word = word, start
         gram = start
         shortest = 1 if codes[position] >= FIRST_IDEOGRAPH else SHORTEST

@@ -1,7 +1,6 @@
 """A fusion stage: fit each of its methods on the members' unseen scores or features. Its own model is the first."""
 
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -14,16 +13,14 @@ from pmtl_lightning.catalog import splits
 from pmtl_lightning.config import Fusion
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import link_or_copy, write_json
-from pmtl_lightning.model import extractor
-from pmtl_lightning.model.folder import MEMBERS
 from pmtl_lightning.model.fusion import ScoreWeights, fuse_features, fuse_scores, patterns
-from pmtl_lightning.model.model import Manifest
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import save_weights
 from pmtl_lightning.networks.feature_fusion import FeatureFusion
 from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, gather_evidence
 from pmtl_lightning.pipeline.context import BATCH_ROWS, Context, ScoreRows
 from pmtl_lightning.pipeline.features import features_of
+from pmtl_lightning.pipeline.members import described_inputs, encoders_of, store_with_members
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
 from pmtl_lightning.progress import say
@@ -41,7 +38,7 @@ MOST_ROWS = 20_000  # far more than the score fusion's few weights need
 
 def build(context: Context) -> Record:
     settings = cast(Fusion, context.step.settings)
-    members = {name: Manifest.load(context.job.folder.stage(name)).scorer for name in context.step.inputs}
+    members = described_inputs(context)
     neural = _NeuralFusions(context, settings, members) if set(settings.methods) != {"scores"} else None
     candidates: Candidates = {}
     for method in dict.fromkeys(settings.methods):
@@ -65,26 +62,14 @@ def adopt(context: Context, fusion_folder: Path, name: str, description: dict[st
     if fusion_folder != context.folder:
         for file in description["files"]:
             link_or_copy(fusion_folder / file, context.folder / file)
-    for member in description["members"]:
-        shutil.copytree(
-            context.job.folder.stage(member),
-            context.folder / MEMBERS / member,
-            ignore=lambda folder, names: _records(names) if Path(folder).parent == context.job.folder.path else [],
-            copy_function=link_or_copy,
-        )
-    return context.store(description)
-
-
-def _records(names: Iterable[str]) -> list[str]:
-    """The files of a stage's folder that are not its model's weights."""
-    return [name for name in names if name == UNSEEN_FILE or name.endswith((".json", ".npy"))]
+    return store_with_members(context, description)
 
 
 def _fit_scores(context: Context, members: dict[str, Any]) -> dict[str, Any]:
     say(f"{context.step.name}: weighing the scores of {', '.join(members)}")
     folder, rows, taxonomy = context.job.folder, context.prepared.rows, context.taxonomy
     unseen = [Unseen.load(folder.stage(name) / UNSEEN_FILE) for name in members]
-    graph = context.job.recipe.steps(taxonomy.depth)
+    graph = context.job.recipe.steps(taxonomy.depth, context.step.reads)
     sets, groups = patterns([graph[name].reads for name in members]), branches(taxonomy)
     # With quick members only, the fusion is fit by folds too, and so has unseen scores for every row.
     by_folds = splits.TRAIN in context.step.fit_on
@@ -160,13 +145,8 @@ class _NeuralFusions:
                 f"{context.step.name} can fuse only scores: none of its inputs is a text or an image stage."
             )
         self.unseen = [Unseen.load(context.job.folder.stage(name) / UNSEEN_FILE) for name in self.members]
-        extractors = [
-            extractor.load(context.job.folder.stage(name), own, context.taxonomy, context.ranks.device)
-            for name, own in self.members.items()
-        ]
-        self.features = [
-            features_of(context, own.network.encoder, [*context.spans, *context.unspent]) for own in extractors
-        ]
+        encoders = encoders_of(context, self.members)
+        self.features = [features_of(context, encoder, [*context.spans, *context.unspent]) for encoder in encoders]
         rows = np.array(list(context.spans), int)
         self.rows = rows[torch.stack([own.present(rows) for own in self.features]).all(0).numpy()]
         context.require(self.rows.tolist())

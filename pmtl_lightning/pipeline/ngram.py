@@ -41,7 +41,7 @@ def _solve(context: Context) -> Record:
     )
     frequency = np.bincount(counts[taught].indices, minlength=1 << bits)
     # An n-gram that training never met has no weights, so it should not shrink the others either.
-    idf = np.where(frequency, np.log((1 + len(taught)) / (1 + frequency)) + 1, 0).astype(np.float32)
+    idf = np.where(frequency, np.sqrt(np.log((1 + len(taught)) / (1 + frequency)) + 1), 0).astype(np.float32)
     features = weigh(counts, idf)
 
     spans = np.array([*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))])

@@ -20,7 +20,7 @@ from pmtl_lightning.training.folds import FITS
 CENTROID_FEATURES = 300
 ROWS_AT_ONCE = 1024
 # Positives should score 1 and negatives under this. Above 0, a row with little overlap needs no weights against it.
-NEGATIVE_TARGET = 0.1
+NEGATIVE_TARGET = 0.15
 # A leaf with n rows weighs each of them 1 + RARE_BOOST / sqrt(n) times as much as a negative.
 RARE_BOOST = 3.0
 SMALLEST_WEIGHT = 0.01
