@@ -83,6 +83,14 @@ def test_two_ranks_learn_and_score_each_held_out_row_once(shop):
     assert len(set(load_file(result.model / "unseen.safetensors")["rows"].tolist())) == 48
 
 
+def test_quick_members_fine_tuning_and_both_kinds_of_fusion_run_on_two_ranks(shop):
+    settings = {"stages.fe-image.fine_tune": True, "stages.fusion-train.methods": ["highway", "scores"]}
+    result = run(data=shop, configs="tiny", devices=2, settings=settings)
+    assert {line["model"]: line["leaf_accuracy"] > 0.8 for line in result.comparison} == dict.fromkeys(
+        ["fe-text", "fe-image", "fe-ngram", "fe-head", "highway", "scores"], True
+    )
+
+
 def test_torchrun_starts_the_ranks_and_one_of_them_reports():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     address = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -12,7 +12,6 @@ from pmtl_lightning.config import Level, Modality
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
 from pmtl_lightning.model.weights import load_with_encoder, save_with_encoder
 from pmtl_lightning.networks.chain import Chain, LevelNetwork
-from pmtl_lightning.networks.image_encoders import PHOTOS_AT_ONCE, as_images
 from pmtl_lightning.taxonomy import Taxonomy
 
 
@@ -37,9 +36,8 @@ def load_levels(folder: Path, description: dict[str, Any], taxonomy: Taxonomy) -
 @torch.no_grad()
 def score_pixels(chain: Chain, pixels: Tensor) -> Tensor:
     """In float32, so that a row's answer does not depend on its batch."""
-    parents = chain.last.parents
-    parts = [chain(as_images(part.to(parents.device))).cpu() for part in pixels.split(PHOTOS_AT_ONCE) if len(part)]
-    return torch.cat([torch.zeros(0, len(parents)), *parts])
+    parts = [chain(images).cpu() for images in chain.last.encoder.batches(pixels)]
+    return torch.cat([torch.zeros(0, len(chain.last.parents)), *parts])
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What text and image encoders share: where their weights come from, and what happens when they cannot be had."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,18 @@ class Encoder(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @contextmanager
+    def in_bf16(self) -> Iterator[None]:
+        """For inference. Autocast alone casts a transformer's weights again for each batch, at half the speed."""
+        exact = self.network
+        if self.is_transformer:
+            self.network = copy.deepcopy(exact).bfloat16()
+        try:
+            with torch.autocast(self.device.type, torch.bfloat16):
+                yield
+        finally:
+            self.network = exact
 
     def save_preprocessing(self, folder: Path) -> None:
         """Write what a transformer needs beside its weights."""

@@ -1,6 +1,7 @@
 """Image backbones from timm, torchvision and Hugging Face, each with the preprocessing that belongs to its weights."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from pmtl_lightning.networks.encoder import Encoder, first_line, hub_source, loa
 
 TORCHVISION = "torchvision/"
 CONV4_SIZE = 84
-PHOTOS_AT_ONCE = 32
+# A CPU is quickest on batches whose activations fit its cache, and a GPU on large ones.
+PIXELS_AT_ONCE = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,15 @@ class PooledEncoder(Encoder):
             output = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
         return output.float()
 
+    def batches(self, pixels: Tensor) -> Iterator[Tensor]:
+        """Decoded photos as images on this encoder's device, as many at a time as suit it."""
+        count = max(1, PIXELS_AT_ONCE["cpu" if self.device.type == "cpu" else "cuda"] // self.size**2)
+        return (as_images(part.to(self.device)) for part in pixels.split(count) if len(part))
+
     @torch.no_grad()
     def embed(self, pixels: Tensor) -> Tensor:
         """Features, on the CPU, of any number of decoded photos."""
-        parts = [self(as_images(part.to(self.device))).cpu() for part in pixels.split(PHOTOS_AT_ONCE) if len(part)]
-        return torch.cat([torch.zeros(0, self.width), *parts])
+        return torch.cat([torch.zeros(0, self.width), *(self(images).cpu() for images in self.batches(pixels))])
 
     def save_preprocessing(self, folder: Path) -> None:
         described = {"image_mean": self.mean.flatten().tolist(), "image_std": self.std.flatten().tolist()}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -14,13 +15,14 @@ from pmtl_lightning.catalog.pixels import decoded_photos
 from pmtl_lightning.catalog.survey import Row
 from pmtl_lightning.catalog.text import as_sentence
 from pmtl_lightning.files import digest, replacing
-from pmtl_lightning.networks.image_encoders import PHOTOS_AT_ONCE, PooledEncoder
+from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
 from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.training.trainer import precision
 
 TEXTS_AT_ONCE = 1024
+PHOTOS_AT_ONCE = 128
 SHARD_ROWS = 65_536
 
 
@@ -64,7 +66,7 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
 
     own = ranks.share(ranks.on_first(missing))
     machine = context.job.config.machine
-    mixed = torch.autocast(ranks.device.type, torch.bfloat16, enabled=precision(machine, ranks.device) == "bf16-mixed")
+    mixed = encoder.in_bf16() if own and precision(machine, ranks.device) == "bf16-mixed" else nullcontext()
     done, saved, held = 0, time.monotonic(), []
     with mixed, Progress(f"{context.step.name}, features", len(own)) as progress:
         for features in _embedded(context, encoder.eval(), [rows[row] for row in own]):
