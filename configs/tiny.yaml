@@ -10,7 +10,7 @@ every:
   text:
     encoder: {name: textcnn, pretrained: false, weights: null, buckets: 2048}
     <<: *short
-  head: {units: 32, epochs: 1, fewest_steps: 40}
+  head: {epochs: 1, fewest_steps: 40}
   fusion:
     <<: *short
     epochs: 10

@@ -81,7 +81,9 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
         if isinstance(value, dict):
             value = _anchored(value, folder)
         elif key in PATH_KEYS and isinstance(value, str | Path):
-            value = str((folder / os.path.expanduser(value)).absolute())  # noqa: PTH111 - Path's can raise
+            path = folder / os.path.expanduser(value)  # noqa: PTH111 - Path's can raise
+            # One spelling from any directory. A linked table keeps its own folder, which its photos are relative to.
+            value = str(path.parent.resolve() / path.name)
         anchored[key] = value
     return anchored
 

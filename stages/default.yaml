@@ -32,6 +32,6 @@ profiles:
         epochs: 8
   cpu-large:
     stages:
-      # About ten times as quick as SigLIP 2. SigLIP on photos small enough to match that speed is worse.
+      # About seven times as quick as SigLIP 2. SigLIP on photos small enough to match that speed is worse.
       fe-image:
         encoder: {name: facebook/dinov2-small, size: 140}
