@@ -1,5 +1,6 @@
 """The processes of one job. All of them walk all stages, and only the first one writes."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ R = TypeVar("R")
 PATIENCE = timedelta(days=7)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     device: torch.device
     rank: int = 0
@@ -74,5 +75,11 @@ def joined(machine: Machine) -> Iterator[Ranks]:
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    yield Ranks(device, dist.get_rank(), size, per_node, dist.new_group(backend="gloo", timeout=PATIENCE))
+    ranks = Ranks(device, dist.get_rank(), size, per_node, dist.new_group(backend="gloo", timeout=PATIENCE))
+    yield ranks
+    # A gloo thread that frees its last tensors while Python exits aborts the process. The barrier has no tensors, and
+    # a group joins its threads once nothing refers to it.
+    dist.barrier(ranks.control)
+    ranks.control = None
     dist.destroy_process_group()
+    gc.collect()
