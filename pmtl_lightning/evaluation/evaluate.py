@@ -9,6 +9,7 @@ from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import judge, summarise
 from pmtl_lightning.evaluation.seen import count_seen, load_seen
 from pmtl_lightning.model.model import Model, Rows
+from pmtl_lightning.model.scorer import MALFORMED_NOTE
 
 
 def evaluate(model: Model, rows: Rows) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def evaluate(model: Model, rows: Rows) -> dict[str, Any]:
             if product.label:
                 yield product
             else:
-                left_out["row has more fields than the header" if product.malformed else "no category"] += 1
+                left_out[MALFORMED_NOTE if product.malformed else "no category"] += 1
 
     seen, rows_seen, outcomes = load_seen(model.folder), 0, []
     notes: Counter[str] = Counter()

@@ -20,6 +20,7 @@ from pmtl_lightning.taxonomy import Taxonomy
 
 KINDS = ("chain", "ngram", "extractor", "head", "fusion")
 TOP_LEAVES = 32
+MALFORMED_NOTE = "row has more fields than the header"
 
 
 class Top(NamedTuple):
@@ -72,7 +73,7 @@ class Batch:
     def note(self, row: int, reads: Collection[Modality], titles: bool) -> str:
         """Why the row was degraded or not scored. `titles` says whether the model learnt from titles."""
         if self.products[row].malformed:
-            return "row has more fields than the header"
+            return MALFORMED_NOTE
         no_title = "text" in reads and not (self.texts[row][0] if titles else any(self.texts[row]))
         quote = "a quoted field seems to hold further rows" * ("stray_quote" in self.products[row].flaws)
         return "; ".join(filter(None, [quote, "no title" * no_title, self.photos[row].note if self.photos else ""]))

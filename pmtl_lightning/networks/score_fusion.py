@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pmtl_lightning.taxonomy import Taxonomy
+from pmtl_lightning.taxonomy import Node, Taxonomy
 
 CANDIDATES = 24
 HIDDEN_UNITS = 16
@@ -29,11 +29,9 @@ class Evidence(NamedTuple):
 
 def branches(taxonomy: Taxonomy) -> list[Tensor]:
     """For each leaf, the number of its parent, and that of its department. A top-level leaf is both itself."""
-    numbered = []
-    for nodes in ([leaf[:-1] or leaf for leaf in taxonomy.leaves], [leaf[:1] for leaf in taxonomy.leaves]):
-        numbers: dict[tuple[str, ...], int] = {}
-        numbered.append(torch.tensor([numbers.setdefault(node, len(numbers)) for node in nodes]))
-    return numbered
+    numbers: dict[Node, int] = {}
+    parents = [numbers.setdefault(leaf[:-1] or leaf, len(numbers)) for leaf in taxonomy.leaves]
+    return [torch.tensor(parents), torch.tensor(taxonomy.ancestors_at(1))]
 
 
 def gather_evidence(tops: Sequence[tuple[Tensor, Tensor]], groups: Sequence[Tensor], log_sizes: Tensor) -> Evidence:
