@@ -1,5 +1,6 @@
 """Every setting, typed. `recipes.py` builds these from YAML."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -10,6 +11,10 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
+URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+Url = Annotated[str, Field(pattern="^" + URL.pattern)]
+Location = Annotated[Url | Path, Field(union_mode="left_to_right")]
 Modality = Literal["text", "image"]
 Side = Literal["train", "fusion-train", "fusion-dev"]
 Method = Literal["scores", "highway", "lmf", "concat"]
@@ -41,10 +46,14 @@ class Columns(Settings):
 
 
 class Data(Settings):
-    table: Path | None = None
+    table: Location | None = None
+    root: Url | None = None
+    layout: Literal["fashion-mnist", "deepfashion"] | None = None
     generated: bool = False
     columns: Columns = Columns()
-    taxonomy: Path | None = None
+    taxonomy: Location | None = None
+    test_share: Annotated[float, Field(ge=0, le=0.9)] = 0
+    always_open_photos: bool = False
     max_failed_photos: Share = 0.05
 
 
@@ -123,6 +132,7 @@ class Ngram(Stage):
     kind = "ngram"
     reads = "text"
 
+    view: Literal["all", "words", "parents", "centroids", "names"] = "all"
     cost: Positive = 2
     rivals: PositiveInt = 32
     passes: PositiveInt = 6

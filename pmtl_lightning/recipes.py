@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from pmtl_lightning.config import STAGE_KINDS, Config, Modality, Profiles, Stage
+from pmtl_lightning.config import STAGE_KINDS, URL, Config, Modality, Profiles, Stage
 from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.graph import Step, build_graph
 from pmtl_lightning.taxonomy import MAX_DEPTH
@@ -20,7 +20,7 @@ Layer = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
 
 PROJECT_FILE = Path("pmtl.yaml")
-PATH_KEYS = ("table", "taxonomy", "weights")
+PATH_KEYS = ("table", "taxonomy", "weights", "cache")
 MAX_YAML_BYTES = 1 << 20
 
 
@@ -80,7 +80,7 @@ def _anchored(layer: Layer, folder: Path) -> Layer:
     for key, value in layer.items():
         if isinstance(value, dict):
             value = _anchored(value, folder)
-        elif key in PATH_KEYS and isinstance(value, str | Path):
+        elif key in PATH_KEYS and isinstance(value, str | Path) and not URL.match(str(value)):
             path = folder / os.path.expanduser(value)  # noqa: PTH111 - Path's can raise
             # One spelling from any directory. A linked table keeps its own folder, which its photos are relative to.
             value = str(path.parent.resolve() / path.name)

@@ -8,6 +8,11 @@ stages:
     encoder: {name: resnet18.tv_in1k}
   fe-ngram:
     kind: ngram
+  # Weaker alone, but they err in other places. A long tail gains most from them.
+  fe-words: {kind: ngram, view: words}
+  fe-parents: {kind: ngram, view: parents, rivals: 12}
+  fe-centroids: {kind: ngram, view: centroids}
+  fe-names: {kind: ngram, view: names}
   fe-text:
     kind: text
     encoder: {name: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2}
@@ -19,7 +24,7 @@ stages:
     inputs: [fe-text, fe-image]
   fusion-train:
     kind: fusion
-    inputs: [fe-ngram, fe-text, fe-image, fe-head]
+    inputs: [fe-ngram, fe-words, fe-parents, fe-centroids, fe-names, fe-text, fe-image, fe-head]
   fusion-dev:
     kind: choice
     inputs: [fusion-train]

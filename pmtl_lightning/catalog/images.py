@@ -1,24 +1,18 @@
 """The one decoder of photos, for training and for prediction."""
 
 import io
-import os
 import stat
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import xxhash
 from PIL import ExifTags, Image, ImageOps
 
-from pmtl_lightning.catalog.products import URL, Photo
-
-T = TypeVar("T")
-R = TypeVar("R")
+from pmtl_lightning.catalog import storage
+from pmtl_lightning.catalog.products import Photo, is_fetched
 
 MAX_PHOTO_BYTES = 64 << 20
 MAX_PHOTO_PIXELS = 64_000_000
@@ -42,15 +36,12 @@ class PhotoError(Exception):
 
 def read_photo(photo: Photo) -> bytes:
     if isinstance(photo, str):
-        if URL.match(photo):
+        if not is_fetched(photo):
             raise PhotoError("photo_url")
         try:
-            status = Path(photo).stat()
-            if not stat.S_ISREG(status.st_mode):
-                raise PhotoError("photo_missing")
-            if status.st_size > MAX_PHOTO_BYTES:
-                raise PhotoError("photo_too_large")
-            photo = Path(photo).read_bytes()
+            photo = storage.read(photo, MAX_PHOTO_BYTES + 1) if isinstance(photo, storage.Remote) else _read_file(photo)
+        except ConnectionError:
+            raise  # the storage is at fault, and going on would train or answer without photos that exist
         except (FileNotFoundError, NotADirectoryError, ValueError):
             raise PhotoError("photo_missing") from None
         except OSError:
@@ -60,6 +51,15 @@ def read_photo(photo: Photo) -> bytes:
     if len(photo) > MAX_PHOTO_BYTES:
         raise PhotoError("photo_too_large")
     return photo
+
+
+def _read_file(name: str) -> bytes:
+    status = Path(name).stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise PhotoError("photo_missing")
+    if status.st_size > MAX_PHOTO_BYTES:
+        raise PhotoError("photo_too_large")
+    return Path(name).read_bytes()
 
 
 def decode(encoded: bytes, size: int) -> tuple[np.ndarray, str]:
@@ -119,20 +119,3 @@ def first_readable(photos: Sequence[Photo], size: int) -> Decoded:
         else:
             return Decoded(pixels, xxhash.xxh3_64_intdigest(encoded), converted, failures)
     return Decoded(failures=failures)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_threads(work: Callable[[T], R], items: Iterable[T], chunk: int = 16) -> Iterator[R]:
-    """`map` on all cores, in order, and only a little ahead of its reader. Pillow decodes outside the GIL."""
-    workers, remaining = min(cores(), 32), iter(items)
-    with ThreadPoolExecutor(workers) as pool:
-        pending = []
-        while part := list(islice(remaining, chunk)):
-            pending.append(pool.submit(list, map(work, part)))
-            if len(pending) > workers:
-                yield from pending.pop(0).result()
-        for future in pending:
-            yield from future.result()

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +12,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from pmtl_lightning.catalog import storage
 from pmtl_lightning.catalog.column_names import lookalike, plain_name
 from pmtl_lightning.catalog.findings import Finding
 from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, side_by_side
 from pmtl_lightning.catalog.text import clean
-from pmtl_lightning.config import Columns
+from pmtl_lightning.config import URL, Columns, Location
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.taxonomy import MAX_DEPTH, Node
 
@@ -25,7 +27,6 @@ STANDARD = Columns()
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 LEVEL_SEPARATOR = re.compile(r"->|>>|>|&gt;")
 PHOTO_SEPARATOR = re.compile(r"[,;|\n]")
-URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
 @dataclass(slots=True)
@@ -73,7 +74,7 @@ def split_path(text: str, separator: str | None = None) -> Node:
 
 
 def split_photos(cell: Any, locate: Callable[[str], str]) -> list[Photo]:
-    """The photos in one cell. `locate` turns a name into a path."""
+    """The photos in one cell. `locate` turns a name into a path or a URL."""
     if isinstance(cell, bytes | bytearray):
         return [bytes(cell)] if cell else []
     if isinstance(cell, dict):  # as Hugging Face data sets store an image
@@ -86,11 +87,11 @@ def split_photos(cell: Any, locate: Callable[[str], str]) -> list[Photo]:
         return [encoded.getvalue()]
     text = cell_text(cell)
     names = [text]
-    if PHOTO_SEPARATOR.search(text) and not os.path.isfile(locate(text)):  # noqa: PTH113 - Path's raises on long names
+    if PHOTO_SEPARATOR.search(text) and not storage.is_file(locate(text)):
         names = [name.strip() for name in PHOTO_SEPARATOR.split(text)]
         if URL.match(text):  # URLs have commas of their own
             names = [name for name in names if URL.match(name)]
-    return [name if URL.match(name) else locate(name) for name in names if name]
+    return [locate(name) for name in names if name]
 
 
 def named_columns(columns: Columns) -> list[str]:
@@ -100,7 +101,11 @@ def named_columns(columns: Columns) -> list[str]:
     return [name for name in names if name] + (named_columns(STANDARD) if columns != STANDARD else [])
 
 
-def open_products(path: Path, columns: Columns) -> Table:
+def is_fetched(photo: Photo) -> bool:
+    return isinstance(photo, bytes | storage.Remote) or not URL.match(photo)
+
+
+def open_products(path: Location, columns: Columns) -> Table:
     return open_table(path, named_columns(columns))
 
 
@@ -108,17 +113,21 @@ class ProductReader:
     """Streams a table's products. With `labels` off, the category, group and split columns are never looked at.
 
     In training (`strict`), a column that the config names must exist. A model that predicts makes do with what is
-    there, and takes the standard column where the table lacks the mapped one.
+    there, and takes the standard column where the table lacks the mapped one. A URL is fetched only under `root`, or
+    else beside a table that is in storage itself.
     """
 
-    def __init__(self, table: Table, columns: Columns, *, labels: bool, strict: bool = False) -> None:
+    def __init__(
+        self, table: Table, columns: Columns, *, labels: bool, strict: bool = False, root: str | None = None
+    ) -> None:
         if (
             labels
             and columns.labels_file
             and not {*map(plain_name, table.header)} & {"category", *map(plain_name, columns.category)}
         ):
-            table = side_by_side(table, open_products(table.folder / columns.labels_file, columns))
+            table = side_by_side(table, open_products(storage.joined(table.folder, columns.labels_file), columns))
         self.table, self.separator, self.strict = table, columns.separator, strict
+        self.root = root or (table.folder if isinstance(table.folder, str) else None)
         self.folders: dict[str, list[Path]] = {}
         self.positions: dict[str, list[int]] = {}
         for position, name in enumerate(table.header):
@@ -228,16 +237,24 @@ class ProductReader:
         prefix = "".join(literal + value for literal, value in zip(literals, [*leading, ""], strict=False))
 
         def locate(name: str) -> str:
-            path = prefix + name + literals[-1]
+            path = name if URL.match(name) else prefix + name + literals[-1]
+            if URL.match(path):
+                return storage.allowed(path, self.root)
             if "**/" in literals[0]:
                 above, _, below = path.partition("**/")
                 places = [f"{folder}/{below}" for folder in self._folders_in(above)]
                 return next(filter(os.path.isfile, places), places[0])
-            return path if URL.match(path) else os.path.join(self.table.folder, path.replace("\\", "/"))  # noqa: PTH118
+            path = path.replace("\\", "/")
+            if isinstance(self.table.folder, str):  # a table in storage names no file of this machine
+                store, _, folder = self.table.folder.partition("://")
+                return storage.allowed(f"{store}://{posixpath.normpath(f'{folder}/{path}')}", self.root)
+            return os.path.join(self.table.folder, path)  # noqa: PTH118
 
         return split_photos(cells[positions[-1]], locate)
 
     def _folders_in(self, name: str) -> list[Path]:
+        if isinstance(self.table.folder, str):
+            raise InputError("`**/` in a photo's template works on a disk, and not in storage. Name the folders.")
         if name not in self.folders:
             top = self.table.folder / name
             self.folders[name] = [top, *sorted(path for path in top.glob("**/*/") if path.is_dir())]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pmtl_lightning.catalog.column_names import NAMES, plain_name, squeezed
-from pmtl_lightning.catalog.products import URL, cell_text, split_photos
+from pmtl_lightning.catalog.products import cell_text, split_photos
 from pmtl_lightning.catalog.tables import PHOTO_SUFFIXES, Table, open_table
-from pmtl_lightning.config import Columns
+from pmtl_lightning.config import URL, Columns
 
 SAMPLE_ROWS = 2000
 SAMPLE_PHOTOS = 20
@@ -107,7 +107,7 @@ class _Proposer:
 
     def finds_photos(self, name: str, folder: str, suffix: str) -> bool:
         def locate(file: str) -> str:
-            return str(self.table.folder / (folder + file.replace("\\", "/") + suffix))
+            return str(Path(self.table.folder, folder + file.replace("\\", "/") + suffix))
 
         sample: Sequence[Any] = [cell for cell in self.cells[name] if _is_filled(cell)][:SAMPLE_PHOTOS]
         photos = [photo for cell in sample for photo in split_photos(cell, locate)]

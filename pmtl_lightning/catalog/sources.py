@@ -3,12 +3,18 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
-from pmtl_lightning.config import Data
+from pmtl_lightning.catalog import storage
+from pmtl_lightning.catalog.layouts import open_data_set
+from pmtl_lightning.config import URL, Data
+from pmtl_lightning.threads import in_threads
 
 
 def _stamp(path: str) -> str:
+    if URL.match(path):
+        return storage.stamp(path)
     try:
         status = os.stat(path)  # noqa: PTH116 - a Path for each photo would double the time
     except (OSError, ValueError):
@@ -28,8 +34,10 @@ class Sources:
         sources = cls()
         sources.watch(str(path) for path in (data.table, data.taxonomy) if path)
         if data.table and data.columns.labels_file:
-            sources.watch([str(data.table.parent / data.columns.labels_file)])
-        if data.table and data.table.is_dir():
+            sources.watch([str(storage.joined(storage.parent(data.table), data.columns.labels_file))])
+        if data.table and data.layout:
+            sources.watch(map(str, open_data_set(data.layout, Path(data.table)).files))
+        elif isinstance(data.table, Path) and data.table.is_dir():
             sources.watch(map(str, data.table.rglob("*")))
         return sources
 
@@ -38,11 +46,14 @@ class Sources:
         self.stamps.update((path, _stamp(path)) for path in paths)
 
     def unchanged(self) -> bool:
-        if any(_stamp(path) != stamp for path, stamp in self.stamps.items()):
+        remote = any(map(URL.match, self.stamps))
+        now = in_threads(_stamp, self.stamps, remote=True) if remote else map(_stamp, self.stamps)
+        if any(stamp != then for stamp, then in zip(now, self.stamps.values(), strict=True)):
             return False
         if not self.unreadable:
             return True
         from pmtl_lightning.catalog.images import first_readable
 
         # A read that failed may have been a passing fault of the storage.
-        return first_readable(self.unreadable, size=1).pixels is None
+        photos = [storage.Remote(photo) if URL.match(photo) else photo for photo in self.unreadable]
+        return first_readable(photos, size=1).pixels is None

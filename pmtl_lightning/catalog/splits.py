@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from fractions import Fraction
 
 from pmtl_lightning.taxonomy import Node
 
@@ -61,6 +62,19 @@ def deal(rows: Sequence[int], labels: Sequence[Node], clusters: Sequence[int], h
             of_label[labels[row]][hand] += 1
             hand_of[row] = hand
     return hand_of
+
+
+def with_test_rows(
+    labels: Sequence[Node], clusters: Sequence[int], given: Sequence[str], share: float, seed: int
+) -> list[str]:
+    """`given`, with a share of each label's open rows marked as test. `deal` starts at the last hand, which trains."""
+    taken = {clusters[row] for row, side in enumerate(given) if side}
+    tested, hands = Fraction(share).limit_denominator(100).as_integer_ratio()
+    hand_of = deal([row for row, cluster in enumerate(clusters) if cluster not in taken], labels, clusters, hands, seed)
+    # Spread over the hands, so that a label with few rows gets its share too.
+    test_hands = {hand for hand in range(hands) if -hand * tested // hands != -(hand + 1) * tested // hands}
+    test_hands -= {hands - 1}
+    return [TEST if hand_of.get(row) in test_hands else side for row, side in enumerate(given)]
 
 
 def split_rows(

@@ -10,8 +10,10 @@ import xxhash
 
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.findings import KINDS, Finding
-from pmtl_lightning.catalog.products import URL, Product, ProductReader, open_products
+from pmtl_lightning.catalog.layouts import open_data_set
+from pmtl_lightning.catalog.products import Product, ProductReader, is_fetched, open_products
 from pmtl_lightning.catalog.sources import Sources
+from pmtl_lightning.catalog.storage import local_copy
 from pmtl_lightning.catalog.tables import table_of_records
 from pmtl_lightning.catalog.taxonomy_files import read_taxonomy
 from pmtl_lightning.catalog.text import has_html
@@ -20,6 +22,7 @@ from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest
 from pmtl_lightning.progress import tracked
 from pmtl_lightning.taxonomy import Node, Taxonomy, commonest_spellings, node_key, show
+from pmtl_lightning.threads import in_threads
 
 SIDES = {"": "", "train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
 FILE_FAILURES = {"photo_missing", "photo_empty", "photo_unreadable", "photo_too_large"}
@@ -90,16 +93,16 @@ class Survey:
 
 
 def training_products(data: Data) -> ProductReader:
+    standard = Columns(image=["image"] if data.columns.image else [])
+    if data.table and data.layout:
+        return ProductReader(open_data_set(data.layout, Path(data.table)).table(), standard, labels=True)
     if data.table:
-        return ProductReader(open_products(data.table, data.columns), data.columns, labels=True, strict=True)
+        table = open_products(data.table, data.columns)
+        return ProductReader(table, data.columns, labels=True, strict=True, root=data.root)
     if data.generated:
         from pmtl_lightning.catalog.generated import generated_records
 
-        return ProductReader(
-            table_of_records(generated_records(), "the generated catalog"),
-            Columns(image=["image"] if data.columns.image else []),
-            labels=True,
-        )
+        return ProductReader(table_of_records(generated_records(), "the generated catalog"), standard, labels=True)
     raise InputError("No catalog is named. Add `--data TABLE`, or `-c tiny` to try a generated one.")
 
 
@@ -113,7 +116,7 @@ class _Surveyor:
         self.data, self.open_photos = data, open_photos
         self.sources = Sources.of_table(data)
         self.reader = training_products(data)
-        self.known = read_taxonomy(data.taxonomy) if data.taxonomy else None
+        self.known = read_taxonomy(local_copy(data.taxonomy)) if data.taxonomy else None
         self.findings = [*self.reader.table.findings, *self.reader.unmapped]
         self.blockers: list[str] = []
         self.products: list[Product] = []
@@ -145,21 +148,15 @@ class _Surveyor:
     def _with_photos(self) -> Iterator[tuple[Product, int]]:
         if not (self.open_photos and self.reader.images):
             for number, product in enumerate(self.reader, 1):
-                yield (
-                    product,
-                    number * any(isinstance(photo, bytes) or not URL.match(photo) for photo in product.photos),
-                )
+                yield product, number * any(map(is_fetched, product.photos))
             return
-        from pmtl_lightning.catalog.images import first_readable, in_threads
+        from pmtl_lightning.catalog.images import Decoded, first_readable
 
-        def watched(product: Product) -> Product:
-            self.sources.watch(photo for photo in product.photos if isinstance(photo, str) and not URL.match(photo))
-            return product
+        def opened(product: Product) -> tuple[Product, Decoded]:
+            self.sources.watch(photo for photo in product.photos if isinstance(photo, str) and is_fetched(photo))
+            return product, first_readable(product.photos, CHECK_SIZE)
 
-        products = map(watched, self.reader)
-        for product, decoded in in_threads(
-            lambda product: (product, first_readable(product.photos, CHECK_SIZE)), products
-        ):
+        for product, decoded in in_threads(opened, self.reader, remote=bool(self.reader.root)):
             for kind, photo in decoded.failures:
                 self.note(kind, product, photo)
                 self.photo_files += kind in FILE_FAILURES
@@ -248,6 +245,8 @@ class _Surveyor:
                     self.note("placeholder", product, what)
         clusters = splits.link(len(rows), *links)
         given = [SIDES.get(product.split.casefold(), "") for product in products]
+        if self.data.test_share and splits.TEST not in given:
+            given = splits.with_test_rows(labels, clusters, given, self.data.test_share, seed)
         sides, folds = splits.split_rows(labels, clusters, given, seed)
         cluster_sides: dict[int, set[str]] = defaultdict(set)
         for cluster, side in zip(clusters, sides, strict=True):

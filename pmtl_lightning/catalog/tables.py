@@ -15,7 +15,9 @@ from urllib.parse import unquote
 
 from pmtl_lightning.catalog.column_names import plain_name, squeezed
 from pmtl_lightning.catalog.findings import Finding
+from pmtl_lightning.catalog.storage import local_copy, parent
 from pmtl_lightning.catalog.text_files import read_lines, reading_file
+from pmtl_lightning.config import Location
 from pmtl_lightning.errors import InputError
 
 Row = tuple[int, Sequence[Any]]
@@ -34,13 +36,15 @@ class Table:
     name: str
     header: list[str]
     rows: Callable[[], Iterator[Row]]
-    folder: Path
+    folder: Location
     findings: Sequence[Finding] = ()
     delimiter: str | None = None
 
 
-def open_table(path: Path, expected: Collection[str]) -> Table:
+def open_table(path: Location, expected: Collection[str]) -> Table:
     """Open a table. The `expected` column names tell its header from a title above it."""
+    if isinstance(path, str):
+        return replace(open_table(local_copy(path), expected), name=path, folder=parent(path))
     path = path.absolute()
     if not path.exists():
         raise InputError(f"The table {path} does not exist.")

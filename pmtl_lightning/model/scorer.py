@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmtl_lightning.catalog.images import Decoded, first_readable, in_threads
+from pmtl_lightning.catalog.images import Decoded, first_readable
 from pmtl_lightning.catalog.products import Product
+from pmtl_lightning.catalog.storage import Remote
 from pmtl_lightning.config import Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.model.folder import MEMBERS
 from pmtl_lightning.taxonomy import Taxonomy
+from pmtl_lightning.threads import in_threads
 
 KINDS = ("chain", "ngram", "extractor", "head", "fusion")
 TOP_LEAVES = 32
@@ -65,7 +67,9 @@ class Batch:
 
     def pixels(self, size: int) -> tuple[Tensor, Tensor]:
         """The photos that could be read, and which rows they belong to."""
-        self.photos = list(in_threads(lambda product: first_readable(product.photos, size), self.products, chunk=4))
+        named = [product.photos for product in self.products]
+        remote = any(isinstance(photo, Remote) for photos in named for photo in photos)
+        self.photos = list(in_threads(lambda photos: first_readable(photos, size), named, chunk=4, remote=remote))
         squares = [photo.pixels for photo in self.photos if photo.pixels is not None]
         stacked = np.stack(squares) if squares else np.zeros((0, size, size, 3), np.uint8)
         return torch.from_numpy(stacked), torch.tensor([photo.pixels is not None for photo in self.photos])

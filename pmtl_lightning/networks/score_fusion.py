@@ -9,10 +9,12 @@ from torch.nn import functional as F
 
 from pmtl_lightning.taxonomy import Node, Taxonomy
 
-CANDIDATES = 24
-HIDDEN_UNITS = 16
+CANDIDATES = 16
+HIDDEN_UNITS = 32
 SCALE = 5.0  # brings log-probabilities near unit size
 TINY = 1e-4
+# A leaf's odds are divided by its size to this power: macro-F1 gains about half a point, and accuracy holds.
+TAIL_BOOST = 0.15
 
 
 class Evidence(NamedTuple):
@@ -59,18 +61,25 @@ def gather_evidence(tops: Sequence[tuple[Tensor, Tensor]], groups: Sequence[Tens
 class ScoreFusion(nn.Module):
     """Ranks a row's candidates by each member's score for the leaf, its parent and its department, and by its size."""
 
+    centre: Tensor
+    whitening: Tensor
+
     def __init__(self, members: int) -> None:
         super().__init__()
         width = 3 * members + 1
         self.members = members
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("whitening", torch.eye(width))
         self.linear = nn.Parameter(torch.zeros(width))
         self.curved = nn.Sequential(nn.Linear(width, HIDDEN_UNITS), nn.SiLU(), nn.Linear(HIDDEN_UNITS, 1, bias=False))
         self.doubt = nn.Parameter(torch.zeros(2))
 
-    def rank(self, features: Tensor) -> Tensor:
-        """With all weights at zero, this is the members' geometric mean."""
-        average = features[..., : self.members].mean(2)
-        return SCALE * (average + features @ self.linear) + self.curved(features)[..., 0]
+    def inputs(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The log of the members' geometric mean, and the features without their strong likeness to each other."""
+        return SCALE * features[..., : self.members].mean(2), (features - self.centre) @ self.whitening
+
+    def rank(self, average: Tensor, whitened: Tensor) -> Tensor:
+        return average + 2 * whitened @ self.linear + self.curved(whitened)[..., 0]
 
     def escape(self, outside: Tensor) -> Tensor:
         """The logit that the right leaf is no candidate."""
@@ -80,5 +89,6 @@ class ScoreFusion(nn.Module):
         outside = evidence.outside()[:, None]
         escape = self.escape(outside)
         others = evidence.blend.clamp(min=1e-30).log() - outside + F.logsigmoid(escape)
-        ranked = self.rank(evidence.features).log_softmax(1) + F.logsigmoid(-escape)
+        logits = self.rank(*self.inputs(evidence.features)) - TAIL_BOOST * SCALE * evidence.features[..., -1]
+        ranked = logits.log_softmax(1) + F.logsigmoid(-escape)
         return others.scatter(1, evidence.candidates, ranked).log_softmax(1)

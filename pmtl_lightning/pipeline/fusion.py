@@ -33,7 +33,7 @@ from pmtl_lightning.training.trainer import fit
 Candidates = dict[str, dict[str, Any]]
 
 CANDIDATES_FILE = "candidates.json"
-MOST_ROWS = 20_000  # far more than the score fusion's few weights need
+MOST_ROWS = 30_000  # far more than the score fusion's few weights need
 
 
 def build(context: Context) -> Record:

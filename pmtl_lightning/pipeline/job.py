@@ -82,6 +82,6 @@ class Job:
     def data(self) -> Data:
         """The catalog as this recipe reads it. One that has no stage for photos never opens them."""
         data = self.config.data
-        if any("image" in step.reads for step in self.recipe.steps(1).values()):
+        if data.always_open_photos or any("image" in step.reads for step in self.recipe.steps(1).values()):
             return data
         return data.model_copy(update={"columns": data.columns.model_copy(update={"image": []})})

@@ -22,7 +22,7 @@ POLL_SECONDS = 0.1
 
 
 def launch(job: Job, steps: Sequence[Step]) -> None:
-    from pmtl_lightning.catalog.images import cores
+    from pmtl_lightning.threads import cores
 
     count = job.config.machine.devices
     with socket.socket() as probe:

@@ -4,22 +4,24 @@ from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
-import torch
-from scipy.sparse import vstack
+from scipy.sparse import csr_array, hstack, vstack
 from torch import Tensor
 
-from pmtl_lightning.catalog.images import in_threads
 from pmtl_lightning.config import Ngram
-from pmtl_lightning.model.ngram import NgramScorer
+from pmtl_lightning.model.ngram import NgramScorer, leaf_margins
 from pmtl_lightning.model.scorer import Scores
-from pmtl_lightning.networks.ngrams import count_ngrams, margins, weigh
+from pmtl_lightning.networks.ngrams import count_ngrams, weigh
+from pmtl_lightning.networks.score_fusion import branches
 from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.threads import in_threads
 from pmtl_lightning.training.folds import FITS, FULL, best_scale, unseen_scores
-from pmtl_lightning.training.svm import fit_svms
+from pmtl_lightning.training.svm import fit_centroids, fit_svms
 
 FEWEST_BITS, MOST_BITS = 14, 22
 TEXTS_AT_ONCE = 4096
+# How much the centroids count beside the parent's SVM: enough to put siblings in order.
+SIBLING_WEIGHT = np.float32(0.3)
 
 
 def build(context: Context) -> Record:
@@ -28,7 +30,8 @@ def build(context: Context) -> Record:
 
 def _solve(context: Context) -> Record:
     context.require(context.spans)
-    rows, leaves = context.prepared.rows, context.taxonomy.leaves
+    settings = cast(Ngram, context.step.settings)
+    rows, leaves, parents = context.prepared.rows, context.taxonomy.leaves, branches(context.taxonomy)[0]
     # Each leaf's own name is one more row of it, which is much of what is known of a rare one.
     texts = [(row.title, row.details) for row in rows] + [(leaf[-1], " ".join(leaf[:-1])) for leaf in leaves]
     taught = np.array([*context.spans, *range(len(rows), len(texts))])
@@ -42,15 +45,17 @@ def _solve(context: Context) -> Record:
     frequency = np.bincount(counts[taught].indices, minlength=1 << bits)
     # An n-gram that training never met has no weights, so it should not shrink the others either.
     idf = np.where(frequency, np.sqrt(np.log((1 + len(taught)) / (1 + frequency)) + 1), 0).astype(np.float32)
+    if settings.view == "words":
+        idf[len(idf) // 2 :] = 0
     features = weigh(counts, idf)
+    features.eliminate_zeros()
 
     spans = np.array([*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))])
     omitted_by = np.concatenate([context.fits, np.full(len(leaves), FITS)])[taught]
-    settings = cast(Ngram, context.step.settings)
-    weights = fit_svms(features[taught], spans, omitted_by, len(leaves), settings, context.step.name)
+    weights = _fit(features[taught], spans, omitted_by, parents.numpy(), settings, context.step.name)
 
     def raw(fit: int, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(margins(features[rows], weights[fit]))
+        return leaf_margins(features[rows], weights[fit], parents)
 
     scale = best_scale(raw, context.targets, context.fits)
 
@@ -58,4 +63,23 @@ def _solve(context: Context) -> Record:
         return Scores((scale * unseen_scores(raw, rows, context.fits)).log_softmax(1), context.readable(rows))
 
     context.report(score)
-    return context.store(NgramScorer(idf, weights[FULL] * np.float32(scale)).save(context.folder))
+    return context.store(NgramScorer(idf, weights[FULL] * np.float32(scale), parents).save(context.folder))
+
+
+def _fit(
+    features: csr_array, spans: np.ndarray, fits: np.ndarray, parents: np.ndarray, settings: Ngram, label: str
+) -> list[csr_array]:
+    """The last rows are the leaves' names."""
+    leaves = len(parents)
+    if settings.view in ("all", "words"):
+        return fit_svms(features, spans, fits, leaves, settings, label)
+    if settings.view == "names":
+        return [features[-leaves:].T.tocsr()] * FITS
+    centroids = fit_centroids(features, spans, fits, leaves)
+    if settings.view == "centroids":
+        return centroids
+    # In an uneven tree, a parent's leaves can lie on both sides of a deeper parent's. Inner rows are left out.
+    exact = spans[:, 1] - spans[:, 0] == 1
+    of_parent = parents[spans[exact, :1]] + [0, 1]
+    svms = fit_svms(features[exact], of_parent, fits[exact], int(parents.max()) + 1, settings, label)
+    return [hstack([own * SIBLING_WEIGHT, shared], "csr") for own, shared in zip(centroids, svms, strict=True)]

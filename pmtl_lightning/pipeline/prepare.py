@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from pmtl_lightning.catalog.findings import KINDS
+from pmtl_lightning.catalog.layouts import open_data_set
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.files import digest, write_json
 from pmtl_lightning.pipeline.plan import Planner
@@ -23,6 +24,8 @@ def build(planner: Planner, folder: Path) -> Record:
         records = generated_records()
         columns = {name: type(value) for name, value in records[0].items()}
         write_table(folder / GENERATED_FILE, columns, (list(record.values()) for record in records))
+    elif data.layout:
+        open_data_set(data.layout, Path(data.table)).write_tables(folder)
     write_reports(planner, folder)
     return {"output": digest([planner.catalog["digest"], planner.job.config.seed, data.columns.model_dump()])}
 

@@ -6,9 +6,11 @@ from torch.nn import functional as F
 
 from pmtl_lightning.networks.score_fusion import ScoreFusion
 
-ITERATIONS = 60
+ITERATIONS = 100
+HISTORY = 20
+SHRINKAGE = 0.02
 # In rows' worth of loss. With few rows, it holds the fusion near the members' plain average.
-PENALTY = 2.0
+PENALTY = 3.0
 
 
 def fit_score_fusion(
@@ -19,11 +21,16 @@ def fit_score_fusion(
     fusion = ScoreFusion(members)
     found = hits.any(1)
     features, unknown, targets = features[found], ~known[found], hits[found].int().argmax(1)
-    optimizer = torch.optim.LBFGS(fusion.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe")
+    if len(features):
+        _whiten(fusion, features.flatten(0, 1))
+    inputs = fusion.inputs(features)
+    optimizer = torch.optim.LBFGS(
+        fusion.parameters(), max_iter=ITERATIONS, history_size=HISTORY, line_search_fn="strong_wolfe"
+    )
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = F.cross_entropy(fusion.rank(features).masked_fill(unknown, -torch.inf), targets, reduction="sum")
+        total = F.cross_entropy(fusion.rank(*inputs).masked_fill(unknown, -torch.inf), targets, reduction="sum")
         total = total + F.binary_cross_entropy_with_logits(fusion.escape(outside), (~found).float(), reduction="sum")
         total = (total + PENALTY * sum(weight.square().sum() for weight in fusion.parameters())) / max(1, len(hits))
         total.backward()
@@ -31,3 +38,10 @@ def fit_score_fusion(
 
     optimizer.step(loss)
     return fusion.requires_grad_(False)
+
+
+def _whiten(fusion: ScoreFusion, features: Tensor) -> None:
+    """The members mostly agree, and L-BFGS would take thousands of steps to learn from where they differ."""
+    fusion.centre.copy_(features.mean(0))
+    spread, axes = torch.linalg.eigh((features - fusion.centre).T.double().cov(correction=0))
+    fusion.whitening.copy_(axes * (spread.clamp(min=0) + SHRINKAGE * spread.mean().clamp(min=1e-2)).rsqrt() / 2)

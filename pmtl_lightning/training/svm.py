@@ -11,10 +11,10 @@ import torch
 from numba import njit
 from scipy.sparse import csc_array, csr_array
 
-from pmtl_lightning.catalog.images import in_threads
 from pmtl_lightning.config import Ngram
 from pmtl_lightning.networks.ngrams import margins
 from pmtl_lightning.progress import tracked
+from pmtl_lightning.threads import in_threads
 from pmtl_lightning.training.folds import FITS
 
 CENTROID_FEATURES = 300
@@ -33,9 +33,8 @@ def fit_svms(
 
     A row that stops at an inner node is a positive of no leaf, and a negative only outside that node.
     """
-    exact = np.flatnonzero(spans[:, 1] - spans[:, 0] == 1)
-    positives = _rows_by_leaf(exact, spans[exact, 0], len(spans), leaves)
-    rivals = _rivals(features, positives, min(settings.rivals, leaves), label)
+    positives = _positives(spans, leaves)
+    rivals = _rivals(features, _centroids(features, positives), min(settings.rivals, leaves), label)
     rows, places = np.nonzero((rivals < spans[:, :1]) | (rivals >= spans[:, 1:]))
     negatives = _rows_by_leaf(rows, rivals[rows, places], len(spans), leaves)
 
@@ -56,6 +55,17 @@ def fit_svms(
     return [_as_matrix(columns, [part[:, fit] for part in weights], features.shape[1]) for fit in range(FITS)]
 
 
+def fit_centroids(features: csr_array, spans: np.ndarray, fits: np.ndarray, leaves: int) -> list[csr_array]:
+    """As `fit_svms`, but a leaf's weights are the mean of its rows, at unit length."""
+    positives = _positives(spans, leaves)
+    return [_centroids(features, [rows[fits[rows] != fit] for rows in positives]) for fit in range(FITS)]
+
+
+def _positives(spans: np.ndarray, leaves: int) -> list[np.ndarray]:
+    exact = np.flatnonzero(spans[:, 1] - spans[:, 0] == 1)
+    return _rows_by_leaf(exact, spans[exact, 0], len(spans), leaves)
+
+
 def _rows_by_leaf(rows: np.ndarray, of_leaf: np.ndarray, count: int, leaves: int) -> list[np.ndarray]:
     grouped = csc_array((np.ones(len(rows), bool), (rows, of_leaf)), shape=(count, leaves))
     return np.split(grouped.indices, grouped.indptr[1:-1])
@@ -68,9 +78,7 @@ def _as_matrix(columns: Sequence[np.ndarray], weights: Sequence[np.ndarray], wid
     return matrix.tocsr()
 
 
-def _rivals(features: csr_array, positives: Sequence[np.ndarray], count: int, label: str) -> np.ndarray:
-    """For each row, the leaves whose centroids are nearest."""
-
+def _centroids(features: csr_array, positives: Sequence[np.ndarray]) -> csr_array:
     def centroid(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         own = features[rows]
         columns, places = np.unique(own.indices, return_inverse=True)
@@ -79,7 +87,11 @@ def _rivals(features: csr_array, positives: Sequence[np.ndarray], count: int, la
         return columns[strongest], (sums[strongest] / np.linalg.norm(sums)).astype(np.float32)
 
     columns, weights = zip(*in_threads(centroid, positives), strict=True)
-    centroids = _as_matrix(columns, weights, features.shape[1])
+    return _as_matrix(columns, weights, features.shape[1])
+
+
+def _rivals(features: csr_array, centroids: csr_array, count: int, label: str) -> np.ndarray:
+    """For each row, the leaves whose centroids are nearest."""
 
     def nearest(start: int) -> np.ndarray:
         return (

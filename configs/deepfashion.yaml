@@ -1,0 +1,7 @@
+# DeepFashion In-Shop Clothes Retrieval. Use with --data FOLDER, which holds Eval/ and the unpacked img/.
+data:
+  layout: deepfashion
+
+every:
+  level:
+    augment: {flip: true}

@@ -1,0 +1,11 @@
+# All of Fashion-MNIST. Use with --data FOLDER, which holds its four idx files.
+data:
+  layout: fashion-mnist
+
+every:
+  level:
+    encoder: {size: 64}
+    augment: {min_area: 0.85, flip: true}
+    fit_on: [train, fusion-train]
+    batch_size: 128
+    lr: 0.001
