@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,12 +33,14 @@ def run(
     settings: Mapping[str, Any] | None = None,
     devices: int | None = None,
     force: bool = False,
+    from_run: StrPath | None = None,
+    wandb: bool = False,
 ) -> RunResult:
     """Build a stage and all that it needs. `settings` are dotted, as in `{"stages.level2.epochs": 5}`."""
     from pmtl_lightning.pipeline import job, run
 
     options: dict[str, Any] = {"data": data, "out": out, "recipe": recipe, "configs": configs, "settings": settings}
-    return run.run(job.Job.of(stage, devices=devices, force=force, **options))
+    return run.run(job.Job.of(stage, devices=devices, force=force, from_run=from_run, wandb=wandb, **options))
 
 
 def plan(stage: str | None = None, **options_of_run: Any) -> list[dict[str, str]]:
@@ -45,14 +48,14 @@ def plan(stage: str | None = None, **options_of_run: Any) -> list[dict[str, str]
     from pmtl_lightning.pipeline.job import Job
     from pmtl_lightning.pipeline.plan import Planner
 
-    return [asdict(status) for status in Planner(Job.of(stage, **options_of_run), thorough=False).plan()]
+    return [asdict(status) for status in Planner(Job.of(stage, **options_of_run), thorough=False).plan_with_sizes()]
 
 
 def init(table: StrPath, *, force: bool = False) -> dict[str, Any]:
     """Write `pmtl.yaml` for a table, and return the proposed mapping of its columns."""
     from pmtl_lightning.pipeline import project
 
-    return project.init(Path(table), force=force).model_dump()
+    return project.init(table, force=force).model_dump()
 
 
 def check(
@@ -61,47 +64,41 @@ def check(
     """What is wrong with a table. It can be trained on if `errors` is empty."""
     from pmtl_lightning.pipeline import project
 
-    found, proposed = project.check(Path(table), configs, settings)
+    found, proposed = project.check(table, configs, settings)
     return {**found.summary(), "proposed_columns": proposed and proposed.model_dump()}
 
 
-def load(path: StrPath, device: str | None = None) -> Model:
+def load(path: StrPath, device: str | None = None, root: str | None = None) -> Model:
     """Load a stage's folder, or the latest target of a run folder, on a GPU if there is one."""
     from pmtl_lightning.model.folder import find_model
 
     folder = find_model(Path(path))  # a wrong path is refused before torch loads
     from pmtl_lightning.model.model import Model
 
-    return Model(folder, device)
+    return Model(folder, device, root)
 
 
-def evaluate(model: StrPath | Model, rows: Rows) -> dict[str, Any]:
+def evaluate(
+    model: StrPath | Model, rows: Rows, *, devices: int | None = None, root: str | None = None
+) -> dict[str, Any]:
     """A model's metrics on a labelled table, DataFrame or list of dicts."""
-    loaded = _loaded(model)
-    from pmtl_lightning.evaluation import evaluate
+    from pmtl_lightning.pipeline import inference
 
-    return evaluate.evaluate(loaded, rows)
+    return inference.with_model(_path_or_model(model), devices, root, partial(inference.evaluate, rows))
 
 
-def predict(model: StrPath | Model, rows: Rows, out: StrPath) -> dict[str, int]:
+def predict(
+    model: StrPath | Model, rows: Rows, out: StrPath, *, devices: int | None = None, root: str | None = None
+) -> dict[str, int]:
     """Stream predictions into a CSV, Parquet or JSON Lines file. Returns how many rows got each note, or none."""
-    from collections import Counter
+    from pmtl_lightning.pipeline import inference
 
-    from pmtl_lightning.catalog.output import write_table
-
+    if "://" in str(out):
+        raise InputError(f"Predictions are written to a disk, and {out} is a URL.")
     if isinstance(rows, str | PathLike) and Path(out).resolve() == Path(rows).resolve():
         raise InputError(f"The predictions would replace the table {rows}. Name another output file.")
-    loaded = _loaded(model)
-    notes: Counter[str] = Counter()
-    position = list(loaded.output_columns).index("note")
-
-    def counted(answer: tuple[Any, ...]) -> tuple[Any, ...]:
-        notes[answer[position]] += 1
-        return answer
-
-    write_table(Path(out), loaded.output_columns, map(counted, loaded.answers(loaded.read(rows, labels=False))))
-    return dict(notes)
+    return inference.with_model(_path_or_model(model), devices, root, partial(inference.predict, rows, Path(out)))
 
 
-def _loaded(model: StrPath | Model) -> Model:
-    return load(model) if isinstance(model, str | PathLike) else model
+def _path_or_model(model: StrPath | Model) -> Path | Model:
+    return Path(model) if isinstance(model, str | PathLike) else model

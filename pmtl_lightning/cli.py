@@ -2,9 +2,8 @@
 
 import io
 import json
-import os
+import re
 import shlex
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +14,8 @@ from typer import Argument, Option
 import pmtl_lightning as api
 from pmtl_lightning import terminal
 from pmtl_lightning.errors import InputError, printable
+from pmtl_lightning.placement import is_first_rank
+from pmtl_lightning.sigterm import exiting_on_sigterm
 
 app = typer.Typer(
     help="Sort retail products into a taxonomy. To try it: pmtl-stage run level2 -c tiny",
@@ -26,22 +27,25 @@ app = typer.Typer(
 )
 
 Stage = Annotated[str | None, Argument(help="The target, such as level2. By default, the recipe's best model.")]
-Table = Annotated[Path, Argument(help="CSV, TSV, xlsx, Parquet, JSON Lines, or a folder tree of photos.")]
+Table = Annotated[str, Argument(help="CSV, TSV, xlsx, Parquet or JSON Lines, at a path or URL; or a tree of photos.")]
 Model = Annotated[Path, Argument(help="A run folder, or one stage's folder in it.")]
-Data = Annotated[Path | None, Option(metavar="TABLE", help="The catalog to train on.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. By default, runs/RECIPE.")]
+Data = Annotated[str | None, Option(metavar="TABLE", help="The catalog to train on.")]
+Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default, runs/RECIPE.")]
 Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="The method, such as default or pmtl.")]
 Configs = Annotated[list[str] | None, Option("--config", "-c", metavar="NAME|FILE", help="Settings. Later ones win.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting: stages.level2.epochs=5.")]
 Devices = Annotated[int | None, Option(metavar="N", help="GPUs, or CPU processes, on each node.")]
 Force = Annotated[bool, Option("--force", help="Build stale stages again.")]
+From = Annotated[Path | None, Option("--from", metavar="RUN", help="Take the stages that match from this run.")]
+Wandb = Annotated[bool, Option("--wandb", help="Track the run in Weights & Biases.")]
+Root = Annotated[str | None, Option(metavar="URL", help="Fetch photos under this URL. By default, as in training.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def _layers(configs: list[str] | None, sets: list[str] | None) -> dict[str, Any]:
+def _options(configs: list[str] | None, sets: list[str] | None, **others: Any) -> dict[str, Any]:
     from pmtl_lightning.recipes import parse_assignments
 
-    return {"configs": configs or [], "settings": parse_assignments(sets or [])}
+    return {"configs": configs or [], "settings": parse_assignments(sets or []), **others}
 
 
 def _print_json(value: object) -> None:
@@ -61,14 +65,15 @@ def run(
     configs: Configs = None,
     sets: Sets = None,
     devices: Devices = None,
+    from_run: From = None,
+    wandb: Wandb = False,
     force: Force = False,
 ) -> None:
     """Train a stage and all that it needs. Skips what is done, and resumes what was cut off."""
     from pmtl_lightning.pipeline.prepare import FINDINGS_FILE, GENERATED_FILE
 
-    result = api.run(stage, data=data, out=out, recipe=recipe, devices=devices, force=force, **_layers(configs, sets))
-    if os.environ.get("RANK", "0") != "0":
-        return
+    options = _options(configs, sets, data=data, out=out, devices=devices, from_run=from_run, wandb=wandb, force=force)
+    result = api.run(stage, recipe=recipe, **options)
     terminal.show_run(result)
     prepared = result.folder / "prepare"
     if result.catalog["findings"]:
@@ -87,14 +92,14 @@ def plan(
     configs: Configs = None,
     sets: Sets = None,
     devices: Devices = None,
+    from_run: From = None,
+    wandb: Wandb = False,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Show what `run` would do with the same options, and why."""
-    statuses = api.plan(
-        stage, data=data, out=out, recipe=recipe, devices=devices, force=force, **_layers(configs, sets)
-    )
-    (_print_json if as_json else terminal.show_plan)(statuses)
+    options = _options(configs, sets, data=data, out=out, devices=devices, from_run=from_run, wandb=wandb, force=force)
+    (_print_json if as_json else terminal.show_plan)(api.plan(stage, recipe=recipe, **options))
 
 
 @app.command()
@@ -111,7 +116,7 @@ def init(table: Table, force: Annotated[bool, Option("--force", help="Replace pm
 @app.command()
 def check(table: Table, configs: Configs = None, sets: Sets = None, as_json: Json = False) -> None:
     """Report what is wrong with a table. Fails only if it cannot be trained on."""
-    summary = api.check(table, **_layers(configs, sets))
+    summary = api.check(table, **_options(configs, sets))
     if as_json:
         _print_json(summary)
     else:
@@ -124,29 +129,38 @@ def check(table: Table, configs: Configs = None, sets: Sets = None, as_json: Jso
 
 
 @app.command()
-def evaluate(model: Model, table: Table, as_json: Json = False) -> None:
+def evaluate(model: Model, table: Table, devices: Devices = None, root: Root = None, as_json: Json = False) -> None:
     """Measure a model on a labelled table."""
-    (_print_json if as_json else terminal.show_metrics)(api.evaluate(model, table))
+    (_print_json if as_json else terminal.show_metrics)(api.evaluate(model, table, devices=devices, root=root))
 
 
 @app.command()
 def predict(
     model: Model,
     table: Table,
-    out: Annotated[Path, Option("--out", "-o", metavar="OUT", help="A .csv, .parquet or .jsonl file.")],
+    out: Annotated[str, Option("--out", "-o", metavar="OUT", help="A .csv, .parquet or .jsonl file.")],
+    devices: Devices = None,
+    root: Root = None,
 ) -> None:
     """Write a category and a confidence for each row of a table."""
-    notes = api.predict(model, table, out)
+    notes = api.predict(model, table, out, devices=devices, root=root)
     print(f"Wrote {sum(notes.values()):,} rows to {out}.")
     terminal.show_notes(notes)
 
 
+def _with_sets(words: list[str]) -> list[str]:
+    """`--stages.level3.lr=0.001`, which is how a sweep's agent writes a parameter, as `--set`."""
+    return [re.sub(r"^--(?=(seed|repeat|profile|\w+\.[\w.-]+)=)", "--set=", word) for word in words]
+
+
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if not is_first_rank():
+        sys.stdout = io.StringIO()  # every rank has the results, and one shows them
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not fail on a category's name
     try:
-        app(prog_name="pmtl-stage")
+        with exiting_on_sigterm():
+            app(_with_sets(sys.argv[1:]), prog_name="pmtl-stage")
     except (InputError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -64,6 +64,17 @@ class Machine(Settings):
     devices: PositiveInt = 1
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
     checkpoint_seconds: NonNegativeFloat = 60
+    cache: Path | None = None
+    cache_gb: Positive = 200
+
+
+class Wandb(Settings):
+    mode: Literal["none", "offline", "online"] = "none"
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    tags: Names = []
+    upload: Listed[Literal["titles", "photos", "weights"]] = []
 
 
 class Encoder(Settings):
@@ -203,9 +214,11 @@ class Config(Settings):
     recipe: str = "default"
     out: Path | None = None
     seed: NonNegativeInt = 0
+    repeat: NonNegativeInt = 0
     profile: Literal["auto", "cpu", "cpu-large", "gpu"] = "auto"
     data: Data = Data()
     machine: Machine = Machine()
+    wandb: Wandb = Wandb()
     outputs: Names = []
     stages: dict[str, dict[str, Any]] = {}
     every: dict[str, dict[str, Any]] = {}

@@ -1,8 +1,11 @@
 """Atomic writes, JSON files and content digests."""
 
+import errno
 import json
 import os
 import shutil
+import traceback
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,20 +14,55 @@ from typing import Any
 import xxhash
 
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.progress import say
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary sibling that takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")  # process ids repeat from node to node
     try:
         yield draft
-        with draft.open("rb+") as written:
+        with draft.open("rb" if os.name == "posix" else "rb+") as written:
             os.fsync(written.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, while_waiting: str = "") -> Iterator[None]:
+    """The operating system holds the lock, so a killed job leaves none behind."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        if while_waiting:
+            say(while_waiting)
+        lock.acquire(poll_interval=0.5)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """torch, safetensors and Arrow each wrap this fault in an error of their own, which keeps the system's words."""
+    try:
+        yield
+    except Exception as error:
+        told = "".join(traceback.format_exception(error))
+        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            if cause in told and not isinstance(error, InputError):
+                raise OSError(
+                    f"Writing to {folder} or its cache failed: {cause}. The finished stages and the last checkpoint "
+                    "are whole. Free some space, and run the same command again."
+                ) from error
+        raise
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

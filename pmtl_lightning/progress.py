@@ -1,10 +1,11 @@
 """Progress on stderr: a live bar on a terminal, an occasional line in a log."""
 
-import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Self, TypeVar
+
+from pmtl_lightning.placement import is_first_rank
 
 T = TypeVar("T")
 
@@ -13,12 +14,8 @@ SECONDS_BETWEEN_REDRAWS = 0.2
 BAR_WIDTH = 20
 
 
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def say(message: str) -> None:
-    if _is_first_rank():
+    if is_first_rank():
         print("\r\x1b[K" * sys.stderr.isatty() + message, file=sys.stderr, flush=True)
 
 
@@ -34,7 +31,7 @@ class Progress:
         self.label, self.total, self.unit = label, total, unit
         self.done = self.done_at_start = done
         self.started = self.reported = time.monotonic()
-        self.live = sys.stderr.isatty() and _is_first_rank()
+        self.live = sys.stderr.isatty() and is_first_rank()
 
     def __enter__(self) -> Self:
         return self

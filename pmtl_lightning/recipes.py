@@ -102,6 +102,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, as in stages.level2.epochs=5, and got '{assignment}'.")
         # Plain values stay text for pydantic to convert: as YAML, `>` would be syntax and `no` a boolean.
+        text = "null" if text == "None" else text  # as a sweep's agent writes it
         structured = text == "null" or text.startswith("[")
         parsed[key.strip()] = _parse_yaml(text, f"--set {key}") if structured else text
     return parsed
@@ -161,7 +162,7 @@ class Recipe:
             if not isinstance(kind, str) or kind not in STAGE_KINDS:
                 raise unknown_name("kind of stage", str(kind), STAGE_KINDS)
         for name, kind in declared.items():
-            if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name == "cache":
+            if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in ("cache", "wandb"):
                 raise InputError(f"'{name}' cannot name a stage. Use lower-case letters, digits and dashes.")
             self._settings(kind, name)
         for kind in self.config.every.keys() - declared.values():  # a slip is refused even where it has no effect

@@ -1,7 +1,9 @@
 """Catalogs and trees for tests, and ways to run the command."""
 
 import csv
+import hashlib
 import io
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -68,3 +70,23 @@ def random_tree(chance, max_depth=8):
     for _ in range(chance.randint(1, 30)):
         leaves.add(tuple(chance.choice("abc") for _ in range(chance.randint(1, max_depth))))
     return Taxonomy(leaves)
+
+
+# One target that needs every kind of stage: a chain, a fine-tuned and a frozen encoder, and both kinds of fusion.
+BOTH_BRANCHES = {
+    "stages.fe-image.fine_tune": "true",
+    "stages.fusion-train.inputs": "[level,fe-ngram,fe-text,fe-image,fe-head]",
+    "stages.fusion-train.methods": "[highway,scores]",
+}
+BOTH_BRANCHES = ["run", "-c", "tiny", *(f"--set={key}={value}" for key, value in BOTH_BRANCHES.items())]
+
+
+def stored_weights(run):
+    """The bytes of every file of weights in a run folder."""
+    files = Path(run).glob("*/*.safetensors")
+    return {str(path.relative_to(run)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -1,12 +1,20 @@
 import os
 import shutil
+import sys
 
 import pytest
+import torch
 from catalogs import write_catalog
 
 import pmtl_lightning
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Tests reach no real service and no real job, whatever the shell that started them had set.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ.update(WANDB_BASE_URL="http://127.0.0.1:9", AWS_EC2_METADATA_DISABLED="true")
+if sys.platform == "linux":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +39,12 @@ def options(shop, trained, tmp_path):
     """The options of `run` for a copy of `trained`, which a test may change."""
     shutil.copytree(trained.folder, tmp_path / "run")
     return {"data": shop, "out": tmp_path / "run", "configs": "tiny"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=2, help="how often test_resume.py kills each of its pipelines")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -1,6 +1,5 @@
 """A catalog's photos, decoded once at one size into a memory-mapped file."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -38,13 +37,6 @@ def decoded_photos(data: Data, rows: Sequence[Row], size: int) -> Iterator[np.nd
 
 
 def write_pixels(path: Path, data: Data, rows: Sequence[Row], size: int) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    needed, free = len(rows) * size * size * 3, shutil.disk_usage(path.parent).free
-    if needed > free:
-        raise InputError(
-            f"The decoded photos need {needed / 1e9:.1f} GB in {path.parent}, which has {free / 1e9:.1f} GB free. "
-            "Put --out on a larger disk, or lower the encoder's size."
-        )
     with replacing(path) as draft, draft.open("wb") as file:
         for square in tracked(decoded_photos(data, rows, size), "Decoding photos", len(rows), "photos"):
             file.write(square.data)

@@ -10,7 +10,7 @@ from typing import Any
 from pmtl_lightning.catalog.column_names import NAMES, plain_name, squeezed
 from pmtl_lightning.catalog.products import cell_text, split_photos
 from pmtl_lightning.catalog.tables import PHOTO_SUFFIXES, Table, open_table
-from pmtl_lightning.config import URL, Columns
+from pmtl_lightning.config import URL, Columns, Location
 
 SAMPLE_ROWS = 2000
 SAMPLE_PHOTOS = 20
@@ -21,7 +21,7 @@ NUMBERED_IMAGE = re.compile(r"(?:image|img|photo|picture)(?:url|path|file)?(\d+)
 OTHER_SEPARATORS = ("|", "›", "»", "::")  # noqa: RUF001 - not `/`, `,` or `&`, which occur inside names
 
 
-def propose(path: Path) -> tuple[Columns, Table]:
+def propose(path: Location) -> tuple[Columns, Table]:
     table = open_table(path, [name for names in NAMES.values() for name in names.split()])
     return _Proposer(table).columns(), table
 
@@ -101,13 +101,15 @@ class _Proposer:
         return named[:1] or self.numbered(NUMBERED_IMAGE)
 
     def photo_folders(self) -> list[str]:
+        if isinstance(self.table.folder, str):  # storage is not searched
+            return []
         with os.scandir(self.table.folder) as entries:
             beside = sorted(entry.name + "/" for entry in entries if entry.is_dir() and not entry.name.startswith("."))
         return ["", *beside[:MAX_PHOTO_FOLDERS]]
 
     def finds_photos(self, name: str, folder: str, suffix: str) -> bool:
         def locate(file: str) -> str:
-            return str(Path(self.table.folder, folder + file.replace("\\", "/") + suffix))
+            return file if URL.match(file) else str(Path(self.table.folder, folder + file.replace("\\", "/") + suffix))
 
         sample: Sequence[Any] = [cell for cell in self.cells[name] if _is_filled(cell)][:SAMPLE_PHOTOS]
         photos = [photo for cell in sample for photo in split_photos(cell, locate)]

@@ -6,13 +6,13 @@ from typing import Any
 
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.evaluation.metrics import judge, summarise
-from pmtl_lightning.evaluation.seen import count_seen, load_seen
-from pmtl_lightning.model.model import Model, Rows
-from pmtl_lightning.model.scorer import MALFORMED_NOTE
+from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
+from pmtl_lightning.evaluation.seen import load_seen, were_seen
+from pmtl_lightning.model.model import Model, Rows, Spread
+from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch, Scores
 
 
-def evaluate(model: Model, rows: Rows) -> dict[str, Any]:
+def evaluate(model: Model, rows: Rows, spread: Spread = map) -> dict[str, Any]:
     left_out: Counter[str] = Counter()
 
     def labelled() -> Iterator[Product]:
@@ -22,12 +22,17 @@ def evaluate(model: Model, rows: Rows) -> dict[str, Any]:
             else:
                 left_out[MALFORMED_NOTE if product.malformed else "no category"] += 1
 
+    def assess(batch: Batch, scores: Scores) -> list[tuple[Outcome, str, bool]]:
+        judged = judge(scores, [model.taxonomy.respell(product.label) for product in batch.products], model.taxonomy)
+        notes = [model.note(batch, row) for row in range(len(judged))]
+        return list(zip(judged, notes, were_seen(batch, seen), strict=True))
+
     seen, rows_seen, outcomes = load_seen(model.folder), 0, []
     notes: Counter[str] = Counter()
-    for batch, scores in model.scored(labelled(), "Evaluating"):
-        outcomes += judge(scores, [model.taxonomy.respell(product.label) for product in batch.products], model.taxonomy)
-        notes.update(filter(None, (model.note(batch, row) for row in range(len(batch.products)))))
-        rows_seen += count_seen(batch, seen)
+    for outcome, note, was_seen in model.each_batch(labelled(), "Evaluating", assess, spread):
+        outcomes.append(outcome)
+        notes.update(filter(None, [note]))
+        rows_seen += was_seen
     if not outcomes:
         raise InputError("No row has a category, so there is nothing to evaluate. `predict` needs no labels.")
     metrics = summarise(outcomes, model.taxonomy)

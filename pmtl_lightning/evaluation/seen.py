@@ -32,6 +32,6 @@ def load_seen(folder: Path) -> set[int]:
         return set(np.load(folder / SEEN_FILE).tolist())
 
 
-def count_seen(batch: Batch, seen: set[int]) -> int:
+def were_seen(batch: Batch, seen: set[int]) -> list[bool]:
     photos = [photo.digest for photo in batch.photos] or [0] * len(batch.products)
-    return sum(photo in seen or _text_digest(*texts) in seen for photo, texts in zip(photos, batch.texts, strict=True))
+    return [photo in seen or _text_digest(*texts) in seen for photo, texts in zip(photos, batch.texts, strict=True)]

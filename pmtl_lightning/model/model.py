@@ -1,31 +1,35 @@
 """A trained model, and the one way to predict with it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
 from pmtl_lightning.catalog.products import Product, ProductReader, open_products
+from pmtl_lightning.catalog.storage import located
 from pmtl_lightning.catalog.tables import table_of_records
-from pmtl_lightning.config import Columns
+from pmtl_lightning.config import Columns, Data
 from pmtl_lightning.files import read_versioned, write_json
 from pmtl_lightning.model.decoding import best_paths
 from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT, find_model
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
 from pmtl_lightning.progress import Progress
+from pmtl_lightning.recipes import validate
 from pmtl_lightning.taxonomy import Taxonomy, show
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Rows: TypeAlias = "str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]"
+Spread: TypeAlias = Callable[..., Iterable[Any]]
+R = TypeVar("R")
 
-BATCH_ROWS = 256
+FIRST_BATCH_ROWS, BATCH_ROWS = 16, 256
 CONFIDENCE_DIGITS = 6
 
 
@@ -37,10 +41,11 @@ class Manifest:
     columns: Columns
     scorer: dict[str, Any]
     titles: bool
+    root: str | None = None
 
     def save(self, folder: Path) -> None:
         stored = {"scorer": self.scorer, "columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}
-        write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, "titles": self.titles, **stored})
+        write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, "titles": self.titles, "root": self.root, **stored})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -50,17 +55,22 @@ class Manifest:
             Columns.model_validate(stored["columns"]),
             stored["scorer"],
             stored["titles"],
+            stored["root"],
         )
 
 
 class Model:
-    def __init__(self, path: str | PathLike[str], device: str | torch.device | None = None) -> None:
+    def __init__(
+        self, path: str | PathLike[str], device: str | torch.device | None = None, root: str | None = None
+    ) -> None:
+        """Photos are fetched under `root`, which by default is the `data.root` of training."""
         self.folder = find_model(Path(path))
         manifest = Manifest.load(self.folder)
         self.taxonomy, self.columns, self.titles = manifest.taxonomy, manifest.columns, manifest.titles
-        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.root = validate(Data, {"root": root or manifest.root}).root
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
-            self.scorer = Loader(self.folder, self.taxonomy, device).load(manifest.scorer)
+            self.scorer = Loader(self.folder, self.taxonomy, self.device).load(manifest.scorer)
 
     @property
     def output_columns(self) -> dict[str, type]:
@@ -77,12 +87,12 @@ class Model:
 
     def read(self, rows: Rows, *, labels: bool) -> Iterable[Product]:
         if isinstance(rows, str | PathLike):
-            table = open_products(Path(rows), self.columns)
+            table = open_products(located(rows), self.columns)
         elif records := _records(rows):
             table = table_of_records(records)
         else:
             return []
-        reader = ProductReader(table, self.columns, labels=labels)
+        reader = ProductReader(table, self.columns, labels=labels, root=self.root)
         offered = {"image": reader.images, "text": reader.title or (not self.titles and reader.details)}
         if isinstance(rows, str | PathLike) and not any(offered[modality] for modality in self.scorer.reads):
             raise reader.lacks(
@@ -90,29 +100,45 @@ class Model:
             )
         return reader
 
-    def scored(self, products: Iterable[Product], label: str) -> Iterator[tuple[Batch, Scores]]:
-        remaining = iter(products)
+    def each_batch(
+        self, products: Iterable[Product], label: str, work: Callable[[Batch, Scores], list[R]], spread: Spread = map
+    ) -> Iterator[R]:
+        """What `work` makes of each product and its scores. `spread` is a `map` that may share the batches out."""
+
+        def score(some: list[Product]) -> list[R]:
+            batch = Batch(some)
+            # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                return work(batch, self.scorer(batch))
+
         with Progress(label) as progress:
-            while some := list(islice(remaining, BATCH_ROWS)):
-                batch = Batch(some)
-                # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
-                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                    scores = self.scorer(batch)
-                yield batch, scores
-                progress.advance(len(some))
+            for results in spread(score, _batches(products)):
+                yield from results
+                progress.advance(len(results))
 
     def note(self, batch: Batch, row: int) -> str:
         return batch.note(row, self.scorer.reads, self.titles)
 
-    def answers(self, products: Iterable[Product]) -> Iterator[tuple[Any, ...]]:
+    def answers(self, products: Iterable[Product], spread: Spread = map) -> Iterator[tuple[Any, ...]]:
         """A stream of rows under `output_columns`. An unscored row has no category and no confidence."""
-        width = len(self.output_columns)
-        for batch, scores in self.scored(products, "Predicting"):
-            decoded = zip(best_paths(scores.log_probs, self.taxonomy), scores.scored.tolist(), strict=True)
-            for row, ((path, chance), scored) in enumerate(decoded):
-                category, confidence = (show(path), round(chance, CONFIDENCE_DIGITS)) if scored else ("", None)
-                category_id = self.taxonomy.id_of.get(path, "") if scored else ""
-                yield (batch.products[row].id, category, confidence, self.note(batch, row), category_id)[:width]
+        return self.each_batch(products, "Predicting", self._answer, spread)
+
+    def _answer(self, batch: Batch, scores: Scores) -> list[tuple[Any, ...]]:
+        answers, width = [], len(self.output_columns)
+        decoded = zip(best_paths(scores.log_probs, self.taxonomy), scores.scored.tolist(), strict=True)
+        for row, ((path, chance), scored) in enumerate(decoded):
+            category, confidence = (show(path), round(chance, CONFIDENCE_DIGITS)) if scored else ("", None)
+            category_id = self.taxonomy.id_of.get(path, "") if scored else ""
+            answers.append((batch.products[row].id, category, confidence, self.note(batch, row), category_id)[:width])
+        return answers
+
+
+def _batches(products: Iterable[Product]) -> Iterator[list[Product]]:
+    """The same on any number of ranks, and so the answers are too. Small ones come first, to share a small table."""
+    remaining, size = iter(products), FIRST_BATCH_ROWS
+    while some := list(islice(remaining, size)):
+        yield some
+        size = min(2 * size, BATCH_ROWS)
 
 
 def _records(rows: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> list[Mapping[str, Any]]:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
 from pmtl_lightning.evaluation.seen import digests_of, load_seen, save_seen
-from pmtl_lightning.files import digest, digest_files, write_json
+from pmtl_lightning.files import digest, digest_files, locked, write_json
 from pmtl_lightning.graph import Step
 from pmtl_lightning.model.folder import MEMBERS
 from pmtl_lightning.model.model import Manifest
@@ -28,8 +29,13 @@ from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.taxonomy import Taxonomy
+from pmtl_lightning.training.batches import Fetch
+from pmtl_lightning.training.callbacks import Journal
 from pmtl_lightning.training.folds import unseen_fits
+from pmtl_lightning.training.module import StageModule
 from pmtl_lightning.training.ranks import Ranks
+from pmtl_lightning.training.tracking import Tracker
+from pmtl_lightning.training.trainer import fit
 
 ScoreRows = Callable[[Sequence[int]], Scores]
 
@@ -44,14 +50,12 @@ class Context:
     job: Job
     step: Step
     ranks: Ranks
+    tracker: Tracker
+    held: ExitStack
 
     @property
     def folder(self) -> Path:
         return self.job.folder.partial(self.step.name)
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.folder / "training.ckpt"
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -65,7 +69,11 @@ class Context:
     @cached_property
     def seed(self) -> int:
         """Each stage has randomness of its own."""
-        return int(digest([self.job.config.seed, self.step.name])[:8], 16)
+        return self.seed_of(self.step.name)
+
+    def seed_of(self, purpose: str) -> int:
+        config = self.job.config
+        return int(digest([config.seed, purpose, *[config.repeat] * bool(config.repeat)])[:8], 16)
 
     @cached_property
     def fits(self) -> np.ndarray:
@@ -109,21 +117,38 @@ class Context:
         """The rows for which this stage's model has unseen scores, test rows among them."""
         return [index for index, row in enumerate(self.prepared.rows) if row.side not in self.step.spent]
 
+    def cache_entry(self, name: str) -> Path:
+        """A folder in the cache, which stays there until this stage ends."""
+        self.ranks.on_first(lambda: self.held.enter_context(self.job.cache.using(name)))
+        entry = self.job.cache.path / name
+        if not entry.exists():
+            raise InputError(f"Not every node sees {entry.parent}. Put machine.cache on a shared disk.")
+        return entry
+
     def pixels(self, size: int) -> np.ndarray:
         """The photo of each prepared row."""
-        rows, cache = self.prepared.rows, self.job.folder.cache
-        photos = digest([row.photo for row in rows])
-        path = cache / f"pixels-{photos}-{size}.bin"
+        rows = self.prepared.rows
+        path = self.cache_entry(f"pixels-{digest([size, [row.photo for row in rows]])}") / "pixels.bin"
 
         def ensure() -> None:
-            if not path.exists():
-                for outdated in cache.glob("*pixels-*"):
-                    if photos not in outdated.name or f"-{size}.bin" in outdated.name:
-                        outdated.unlink(missing_ok=True)
-                write_pixels(path, self.job.data, rows, size)
+            with locked(path.with_name("lock"), "Another job is decoding these photos. Waiting for it."):
+                if not path.exists():
+                    self.job.cache.make_room(len(rows) * size * size * 3, "The decoded photos")
+                    write_pixels(path, self.job.data, rows, size)
 
         self.ranks.on_first(ensure)
         return read_pixels(path, size)
+
+    def train(self, module: StageModule, fetch: Fetch, score: ScoreRows, part: str = "") -> None:
+        """`part` names one of several trainings in this stage."""
+        name, tracker = (
+            (f"{self.step.name}, {part}", self.tracker.under(part)) if part else (self.step.name, self.tracker)
+        )
+        checkpoint, machine = self.folder / f"{part or 'training'}.ckpt", self.job.config.machine
+        accuracy = self._curve_accuracy(score)
+        fit(
+            Journal(name, module, checkpoint, machine.checkpoint_seconds, self.ranks, tracker, accuracy), fetch, machine
+        )
 
     def own_batches(self, rows: Sequence[int], doing: str) -> Iterator[Sequence[int]]:
         """This rank's share of the rows, a batch at a time."""
@@ -143,7 +168,7 @@ class Context:
     def _judge(self, rows: Sequence[int], scores: Scores) -> list[Outcome]:
         return judge(scores, [self.prepared.rows[row].label for row in rows], self.taxonomy)
 
-    def curve_accuracy(self, score: ScoreRows) -> Callable[[], float | None]:
+    def _curve_accuracy(self, score: ScoreRows) -> Callable[[], float | None]:
         rows = [row for row in self.unspent if self.prepared.rows[row].side in splits.HELD_OUT]
         random.Random(self.seed).shuffle(rows)
         rows = sorted(rows[: max(CURVE_ROWS, round(CURVE_SHARE * len(self.spans)))])
@@ -170,7 +195,7 @@ class Context:
     def store(self, description: dict[str, Any], hub_repository: str | None = None) -> Record:
         """Make the folder, which holds the weights already, a model. Returns what goes into the stage's marker."""
         titles = any(row.title for row in self.prepared.rows)
-        Manifest(self.taxonomy, self.job.data.columns, description, titles).save(self.folder)
+        Manifest(self.taxonomy, self.job.data.columns, description, titles, self.job.data.root).save(self.folder)
         seen = digests_of((self.prepared.rows[row] for row in self.spans), self.step.reads)
         save_seen(self.folder, seen.union(*(load_seen(self.job.folder.stage(name)) for name in self.step.inputs)))
         # The unseen scores are among these files, and the inputs' outputs stand for the members' copies.

@@ -22,7 +22,6 @@ from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.flat import ExtractorModule
 from pmtl_lightning.training.folds import FULL, best_scale, unseen_scores
 from pmtl_lightning.training.prototypes import fit_prototypes
-from pmtl_lightning.training.trainer import fit
 
 
 def build(context: Context) -> Record:
@@ -64,14 +63,10 @@ def _fine_tune(context: Context, network: ExtractorNetwork) -> None:
         texts = [as_sentence(row.title, row.details) for row in prepared]
         inputs = lambda some: {"tokens": encoder.tokenize([texts[row] for row in some])}  # noqa: E731
         embed = lambda some: encoder.embed([texts[row] for row in some])  # noqa: E731
-    fit(
-        context.step.name,
+    context.train(
         ExtractorModule(network, Schedule.of(network.settings, context.seed, len(rows))),
         lambda picks: {**inputs(rows[picks].tolist()), "spans": spans[picks]},
-        context.curve_accuracy(lambda some: Scores(network.log_probs(embed(some)), context.readable(some))),
-        context.checkpoint,
-        context.job.config.machine,
-        context.ranks,
+        lambda some: Scores(network.log_probs(embed(some)), context.readable(some)),
     )
 
 

@@ -33,12 +33,12 @@ class Features:
         """`keys` has a digest of each prepared row's content, or 0 where it has none."""
         self.width = width
         self.shards = [np.load(path, mmap_mode="r") for path in sorted(folder.glob("*.npy"))]
-        known = {
-            key: (shard, place)
-            for shard, records in enumerate(self.shards)
-            for place, key in enumerate(records["key"].tolist())
-        }
-        self.places = np.array([known.get(key, (-1, -1)) for key in keys.tolist()])
+        self.places = np.full((len(keys), 2), -1)
+        for shard, records in enumerate(self.shards):
+            order = np.argsort(stored := np.array(records["key"]))
+            places = order[np.searchsorted(stored, keys, sorter=order).clip(max=len(order) - 1)]
+            found = stored[places] == keys
+            self.places[found, 0], self.places[found, 1] = shard, places[found]
 
     def present(self, rows: Sequence[int] | np.ndarray) -> Tensor:
         return torch.from_numpy(self.places[np.asarray(rows, int), 0] >= 0)
@@ -56,15 +56,18 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
     """Every rank calls this. What an interrupted run had computed is kept."""
     rows, ranks = context.prepared.rows, context.ranks
     keys = np.array([row.photo if isinstance(encoder, PooledEncoder) else _text_key(row) for row in rows], np.uint64)
-    folder = context.job.folder.cache / f"features-{_identity(encoder)}"
+    folder = context.cache_entry(f"features-{_identity(encoder)}")
 
     def missing() -> list[int]:
         present = Features(folder, keys, encoder.width).present(wanted).tolist()
-        return sorted(
-            {keys[row]: row for row, cached in zip(wanted, present, strict=True) if keys[row] and not cached}.values()
-        )
+        last = {keys[row]: row for row, cached in zip(wanted, present, strict=True) if keys[row] and not cached}
+        context.job.cache.make_room(len(last) * (8 + 4 * encoder.width), f"The features of {context.step.name}")
+        return sorted(last.values())
 
-    own = ranks.share(ranks.on_first(missing))
+    # A feature's last bits depend on its batch. Ranks take whole blocks and shards end with one, so a row meets the
+    # same batch after an interruption, and on any number of ranks.
+    todo, block = ranks.on_first(missing), PHOTOS_AT_ONCE if isinstance(encoder, PooledEncoder) else TEXTS_AT_ONCE
+    own = [row for start in ranks.share(range(0, len(todo), block)) for row in todo[start : start + block]]
     machine = context.job.config.machine
     mixed = encoder.in_bf16() if own and precision(machine, ranks.device) == "bf16-mixed" else nullcontext()
     done, saved, held = 0, time.monotonic(), []
@@ -77,7 +80,12 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
                 _write_shard(folder, keys[own[done : done + count]], torch.cat(held).numpy())
                 done, saved, held = done + count, time.monotonic(), []
     ranks.gather([])  # wait for the other ranks' shards
-    return Features(folder, keys, encoder.width)
+    if todo:
+        context.tracker.log({"features/rows_per_second": len(todo) / (time.monotonic() - progress.started)})
+    found = Features(folder, keys, encoder.width)
+    if not found.present(todo).all():
+        raise OSError(f"Features that another rank wrote are not in {folder}. Run the command again.")
+    return found
 
 
 def _text_key(row: Row) -> int:

@@ -28,7 +28,6 @@ from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.flat import FusionModule
 from pmtl_lightning.training.folds import FITS, FULL, unseen_scores
 from pmtl_lightning.training.score_fusion import fit_score_fusion
-from pmtl_lightning.training.trainer import fit
 
 Candidates = dict[str, dict[str, Any]]
 
@@ -174,15 +173,8 @@ class _NeuralFusions:
             network = FeatureFusion(
                 method, [own.width for own in self.features], len(context.taxonomy.leaves), settings
             )
-            fit(
-                f"{context.step.name}, {method} {number}",
-                FusionModule(network, settings, Schedule.of(settings, context.seed + number, len(self.rows))),
-                self._fetch,
-                context.curve_accuracy(self._scorer([network])),
-                context.folder / f"{method}-{number}.ckpt",
-                context.job.config.machine,
-                context.ranks,
-            )
+            module = FusionModule(network, settings, Schedule.of(settings, context.seed + number, len(self.rows)))
+            context.train(module, self._fetch, self._scorer([network]), f"{method}-{number}")
             networks.append(network)
             files.append(f"{method}-{number}.safetensors")
             if context.ranks.first:

@@ -9,9 +9,11 @@ from typing import Any, Self
 
 from pmtl_lightning.config import Config, Data
 from pmtl_lightning.errors import InputError, unknown_name
+from pmtl_lightning.pipeline.cache import Cache
 from pmtl_lightning.pipeline.run_folder import RunFolder
 from pmtl_lightning.recipes import Layer, Recipe, user_layers
 from pmtl_lightning.taxonomy import MAX_DEPTH
+from pmtl_lightning.training.tracking import sweep_trial
 
 LARGE_FOR_A_CPU = 12_000  # photos
 
@@ -24,11 +26,12 @@ def _has_gpu() -> bool:
 
 @dataclass(frozen=True)
 class Job:
-    """`layers` are the user's settings, in the order in which they apply."""
+    """`layers` are the user's settings, in the order in which they apply. `lenders` are the runs of `--from`."""
 
     layers: list[Layer]
     target: str | None = None
     force: bool = False
+    lenders: tuple[RunFolder, ...] = ()
 
     @classmethod
     def of(
@@ -42,13 +45,22 @@ class Job:
         settings: Mapping[str, Any] | None = None,
         devices: int | None = None,
         force: bool = False,
+        from_run: str | os.PathLike[str] | None = None,
+        wandb: bool = False,
     ) -> Self:
+        if "://" in str(out):
+            raise InputError(f"A run folder is on a disk, and {out} is a URL.")
         paths = {"data.table": data, "out": out, "recipe": recipe}
         named: dict[str, Any] = {key: os.fspath(path) for key, path in paths.items() if path is not None}
         if devices is not None:
             named["machine.devices"] = devices
         configs = [configs] if isinstance(configs, str | Path) else configs
-        job = cls(user_layers(configs, {**(settings or {}), **named}), stage, force)
+        lenders = (RunFolder(Path(from_run)),) if from_run else ()
+        for lender in (lender for lender in lenders if not lender.choices()):
+            raise InputError(f"--from takes a run folder, such as runs/default, and {lender.path} is not one.")
+        job = cls(user_layers(configs, {**(settings or {}), **named}), stage, force, lenders)
+        if wandb and job.config.wandb.mode == "none":
+            job = job.under({"wandb": {"mode": "online"}})
         if stage and stage not in job.recipe.steps(MAX_DEPTH):
             raise unknown_name("stage", stage, job.recipe.steps(3))
         return job
@@ -56,9 +68,19 @@ class Job:
     @cached_property
     def folder(self) -> RunFolder:
         path = self.config.out or Path("runs", Path(self.config.recipe).stem)
+        if trial := sweep_trial():  # the agent gives every trial the same --out
+            path = (self.config.out or Path("runs", "trials")) / trial
         if path.exists() and not path.is_dir():
             raise InputError(f"The run folder {path} is a file.")
         return RunFolder(path)
+
+    @cached_property
+    def cache(self) -> Cache:
+        machine, lent = self.config.machine, tuple(lender.path / "cache" for lender in self.lenders)
+        return Cache(machine.cache or self.folder.path / "cache", machine.cache_gb * 1e9, lent)
+
+    def under(self, layer: Layer) -> Self:
+        return replace(self, layers=[*self.layers, layer])
 
     def sized(self, count_photos: Callable[[], int]) -> Self:
         """The job with its profile chosen. The first run chooses, and later ones follow it on any machine."""
@@ -66,9 +88,9 @@ class Job:
             return self
         accelerator = self.config.machine.accelerator
         on_gpu = accelerator == "cuda" or (accelerator == "auto" and _has_gpu())
-        profile = self.folder.choices().get("profile")
+        profile = next(filter(None, (run.choices().get("profile") for run in (self.folder, *self.lenders))), None)
         profile = profile or ("gpu" if on_gpu else "cpu-large" if count_photos() > LARGE_FOR_A_CPU else "cpu")
-        return replace(self, layers=[*self.layers, {"profile": profile}])
+        return self.under({"profile": profile})
 
     @cached_property
     def recipe(self) -> Recipe:

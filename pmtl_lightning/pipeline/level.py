@@ -18,7 +18,6 @@ from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.level import LevelModule
-from pmtl_lightning.training.trainer import fit
 
 
 def build(context: Context) -> Record:
@@ -43,7 +42,7 @@ def build(context: Context) -> Record:
         return Scores(score_pixels(chain, torch.from_numpy(pixels[list(rows)])), context.readable(rows))
 
     module = LevelModule(chain, Schedule.of(settings, context.seed, len(rows)))
-    fit(step.name, module, fetch, context.curve_accuracy(score), context.checkpoint, context.job.config.machine, ranks)
+    context.train(module, fetch, score)
     context.report(score)
     return ranks.on_first(lambda: context.store(save(chain, context.folder), encoder.hub_repository))
 

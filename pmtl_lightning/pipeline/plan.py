@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -13,9 +13,11 @@ from pmtl_lightning.config import Columns, Extractor, Level, Prepare, Stage
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest, read_json, write_json
 from pmtl_lightning.graph import Step
+from pmtl_lightning.pipeline.cache import estimate_bytes, gigabytes
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.pretrained import cached_weights, local_weights
-from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.run_folder import Record, RunFolder
+from pmtl_lightning.progress import say
 
 SOURCES_FILE = "sources.json"
 
@@ -46,7 +48,9 @@ class Planner:
 
     def __init__(self, job: Job, *, thorough: bool) -> None:
         self.data, self.seed, self.folder = job.data, job.config.seed, job.folder
-        self._thorough = thorough or any((self.folder.finished("prepare"), self.folder.unfinished("prepare")))
+        self._runs = (self.folder, *job.lenders)
+        self._thorough = thorough or any(run.finished("prepare") or run.unfinished("prepare") for run in self._runs)
+        self.lenders: dict[str, RunFolder] = {}  # by stage, once `plan` has run
         self.job = job.sized(lambda: self.catalog["photos"])
 
     @cached_property
@@ -64,14 +68,15 @@ class Planner:
     @cached_property
     def catalog(self) -> Record:
         """The catalog's digest, depth and modalities: from the run folder, as long as no file of it was touched."""
-        stored_in = self.folder.stage("prepare") / SOURCES_FILE
-        if self.data.table and stored_in.is_file():
-            stored = read_json(stored_in)
-            if stored["request"] == self._request and Sources(**stored["sources"]).unchanged():
-                return dict(stored["catalog"])
+        for stored_in in (run.stage("prepare") / SOURCES_FILE for run in self._runs):
+            if self.data.table and stored_in.is_file():
+                stored = read_json(stored_in)
+                if stored["request"] == self._request and Sources(**stored["sources"]).unchanged():
+                    return dict(stored["catalog"])
         found = self.survey
         return {
             "digest": found.digest(),
+            "rows": len(found.rows),
             "depth": found.taxonomy.depth,
             "modalities": found.modalities(),
             "photos": sum(row.has("image") for row in found.rows),
@@ -117,7 +122,10 @@ class Planner:
     def wanted(self, step: Step) -> Record:
         """The stage's fingerprint, in parts, so that a difference can be named."""
         settings = step.settings.model_dump(mode="json")
-        inputs = {parent: (self.folder.finished(parent) or {}).get("output") for parent in step.parents}
+        parents = {parent: self.lenders.get(parent, self.folder).finished(parent) for parent in step.parents}
+        inputs = {parent: (record or {}).get("output") for parent, record in parents.items()}
+        if self.job.config.repeat:
+            inputs["repeat"] = self.job.config.repeat
         if isinstance(step.settings, Prepare):
             settings = {"seed": self.seed, "columns": self.data.columns.model_dump()}
             inputs = {"the data": self.catalog["digest"]}
@@ -162,6 +170,27 @@ class Planner:
     def plan(self) -> list[Status]:
         statuses: dict[str, Status] = {}
         for step in self.steps:
-            unsettled = [parent for parent in step.parents if statuses[parent].state != "done"]
-            statuses[step.name] = self.status(step, unsettled)
+            settled = [name for name, own in statuses.items() if own.state == "done" or name in self.lenders]
+            unsettled = [parent for parent in step.parents if parent not in settled]
+            status = self.status(step, unsettled)
+            for lender in self.job.lenders if status.state != "done" and not unsettled else ():
+                if (lent := lender.finished(step.name)) and not self._changes(step, lent):
+                    self.lenders[step.name] = lender
+                    if status.state != "stale":
+                        status = Status(step.name, "pending", f"is taken from {lender.path}")
+                    break
+            statuses[step.name] = status
         return list(statuses.values())
+
+    def plan_with_sizes(self) -> list[Status]:
+        """The plan, with what each stage that has yet to start will add to the cache."""
+        statuses, cache = self.plan(), self.job.cache
+        sizes = estimate_bytes(self.steps, self.catalog["rows"])
+        if total := sum(sizes.values()):
+            say(f"These stages cache about {gigabytes(total)} in {cache.path}, whose cap is {gigabytes(cache.cap)}.")
+        return [
+            replace(status, why=f"{status.why}; caches about {gigabytes(sizes[status.stage])}")
+            if sizes[status.stage] and status.state == "pending" and status.stage not in self.lenders
+            else status
+            for status in statuses
+        ]

@@ -1,6 +1,7 @@
 """`init` and `check`: meeting a table for the first time."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import yaml
 
 from pmtl_lightning.catalog.products import STANDARD
 from pmtl_lightning.catalog.proposal import propose
+from pmtl_lightning.catalog.storage import located
 from pmtl_lightning.catalog.survey import Survey, survey, training_products
 from pmtl_lightning.config import Columns
 from pmtl_lightning.errors import InputError
@@ -18,9 +20,9 @@ from pmtl_lightning.recipes import PROJECT_FILE
 HEADING = "# Which column of the table holds what. `run`, `plan` and `check` read this file when they start here.\n"
 
 
-def init(table: Path, *, force: bool = False) -> Columns:
+def init(table: str | PathLike[str], *, force: bool = False) -> Columns:
     """Write `pmtl.yaml` with a proposed mapping of the table's columns."""
-    columns, opened = propose(table)
+    columns, opened = propose(located(table))
     # A role that was not found keeps its standard name, so that the model also reads tables that do have it.
     mapping = {role: _simplest(names) for role, names in columns.model_dump().items() if names}
     text = HEADING + yaml.safe_dump(
@@ -49,16 +51,16 @@ def _simplest(names: Any) -> Any:
 
 
 def check(
-    table: Path, configs: Sequence[str | Path] = (), settings: Mapping[str, Any] | None = None
+    table: str | PathLike[str], configs: Sequence[str | Path] = (), settings: Mapping[str, Any] | None = None
 ) -> tuple[Survey, Columns | None]:
     """Survey a table. One that has neither a mapping nor the standard columns is read as `init` would propose."""
     config = Job.of(data=table, configs=configs, settings=settings).config
     data, proposed = config.data, None
-    if data.columns == STANDARD:
+    if data.columns == STANDARD and not data.layout:
         try:
             training_products(data)
         except InputError:
-            proposed = propose(table)[0]
+            proposed = propose(located(table))[0]
             if not (proposed.category and (proposed.title or proposed.image)):
                 raise
             data = data.model_copy(update={"columns": proposed})

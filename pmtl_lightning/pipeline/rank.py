@@ -1,13 +1,11 @@
-"""The process of one rank, as `launch` starts it. The job comes on stdin, and a refusal goes to the named file."""
+"""The process of one rank, as `launch` starts it. The work comes on stdin, and its outcome goes to a file."""
 
 import os
 import pickle
 import signal
 import sys
 import threading
-from pathlib import Path
 
-from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import replacing
 
 
@@ -19,18 +17,18 @@ def _end_with_launcher() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which ends the ranks
-    job, steps = pickle.load(sys.stdin.buffer)
+    machine, work, meet_at, outcome = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    from pmtl_lightning.pipeline.run import build_stages
     from pmtl_lightning.training.ranks import joined
 
-    try:
-        with joined(job.config.machine) as ranks:
-            build_stages(job, steps, ranks)
-    except InputError as error:
-        with replacing(Path(sys.argv[1])) as draft:
-            draft.write_text(str(error), encoding="utf-8")
-        sys.exit(2)
+    def report(status: int, result: object) -> None:
+        with replacing(outcome) as draft:
+            draft.write_bytes(pickle.dumps((status, result)))
+
+    with joined(machine, meet_at, report) as ranks:
+        result = work(ranks)
+    if os.environ["LOCAL_RANK"] == "0":
+        report(0, result)
 
 
 if __name__ == "__main__":

@@ -1,31 +1,25 @@
 """`run`: build a target and all that it needs, skipping what is done and resuming what was cut off."""
 
-import os
-import platform
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import digest, read_json
+from pmtl_lightning.files import read_json
 from pmtl_lightning.graph import Step
 from pmtl_lightning.pipeline import prepare
+from pmtl_lightning.pipeline.building import borrow, build, build_stages, refuse_stale
 from pmtl_lightning.pipeline.job import Job
-from pmtl_lightning.pipeline.launch import launch
-from pmtl_lightning.pipeline.plan import Planner, Status
-from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
-from pmtl_lightning.progress import duration, say
+from pmtl_lightning.pipeline.launch import on_ranks
+from pmtl_lightning.pipeline.plan import Planner
+from pmtl_lightning.pipeline.published import publish, trial_run
+from pmtl_lightning.pipeline.run_folder import METRICS_FILE
+from pmtl_lightning.placement import Placement
+from pmtl_lightning.progress import say
 
 if TYPE_CHECKING:
     from pmtl_lightning.training.ranks import Ranks
-
-LIBRARIES = ("pmtl-stage", "torch", "torchvision", "lightning", "timm", "transformers", "numpy", "numba", "pillow")
-BUILDERS = {"text": "extractor", "image": "extractor"}
 
 
 @dataclass(frozen=True)
@@ -52,98 +46,53 @@ class RunResult:
 
 
 def run(job: Job) -> RunResult:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # torchrun started this process, and the other ranks
-        from pmtl_lightning.training.ranks import joined
-
-        with joined(job.config.machine) as ranks:
-            job, steps, to_build = ranks.on_first(lambda: _start(job))
-            build_stages(job, [step for step in steps[1:] if step.name in to_build], ranks)
-            return ranks.on_first(lambda: _result(job, steps, to_build))
+    if Placement.current().size > 1:  # a launcher started this process, and others like it
+        return on_ranks(job.config.machine, partial(run_on, job))
     job, steps, to_build = _start(job)
     if remaining := [step for step in steps[1:] if step.name in to_build]:
-        if job.config.machine.devices > 1:
-            launch(job, remaining)
-        else:
-            from pmtl_lightning.training.ranks import joined
-
-            with joined(job.config.machine) as ranks:
-                build_stages(job, remaining, ranks)
+        on_ranks(job.config.machine, partial(build_stages, job, remaining))
     return _result(job, steps, to_build)
 
 
-def _start(job: Job) -> tuple[Job, list[Step], list[str]]:
-    """Plan, and run `prepare`, which needs no torch. Returns the sized job, its stages, and those not done."""
-    planner = Planner(job, thorough=True)
+def run_on(job: Job, ranks: "Ranks") -> RunResult:
+    """Every rank calls this."""
+    job, steps, to_build = ranks.on_first(lambda: _start(job))
+    if remaining := [step for step in steps[1:] if step.name in to_build]:
+        build_stages(job, remaining, ranks)
+    return ranks.on_first(lambda: _result(job, steps, to_build))
+
+
+def _start(asked: Job) -> tuple[Job, list[Step], list[str]]:
+    """Plan, and do what needs no torch. Returns the sized job, its stages, and those that this run builds."""
+    planner = Planner(asked, thorough=True)
     job, statuses = planner.job, planner.plan()
-    _refuse_stale(job, statuses)
+    refuse_stale(job, statuses)
     first, target = planner.steps[0], planner.steps[-1]
-    for status in statuses:
-        if status.state == "done":
-            say(f"{status.stage}: up to date")
-    if not job.folder.choices():
+    with job.folder.lock("run.json"):
+        chosen = job.folder.choices().get("profile")
+        if agrees := asked.config.profile != "auto" or chosen in (None, job.config.profile):
+            job.folder.remember(None if target is first else target.name, job.config.profile)
+    if not agrees:  # a job on another kind of machine chose in the meantime
+        return _start(asked)
+    if not chosen:
         say(f"Using the recipe's {job.config.profile} profile. `--set profile=` takes cpu, cpu-large or gpu.")
-    job.folder.remember(None if target is first else target.name, job.config.profile)
-    if statuses[0].state != "done":
-        _build(planner, first, lambda: prepare.build(planner, job.folder.partial(first.name)), lambda work: work())
+    to_build = []
+    for step, status in zip(planner.steps, statuses, strict=True):
+        if status.state == "done":
+            say(f"{step.name}: up to date")
+        elif step.name in planner.lenders:
+            borrow(planner, step)
+        else:
+            to_build.append(step.name)
+    if first.name in to_build:
+        build(planner, first, lambda _: prepare.build(planner, job.folder.partial(first.name)))
     elif planner.has_surveyed:
         prepare.write_reports(planner, job.folder.stage(first.name))
-    return job, planner.steps, [status.stage for status in statuses if status.state != "done"]
-
-
-def _refuse_stale(job: Job, statuses: Sequence[Status]) -> None:
-    stale = "".join(f"\n  {status.stage}: {status.why}" for status in statuses if status.state == "stale")
-    if stale and not job.force:
-        raise InputError(
-            f"{job.folder.path} holds stages that are out of date:{stale}\n"
-            "Add --force to build them again, or keep them and use another --out."
-        )
-
-
-def build_stages(job: Job, steps: Sequence[Step], ranks: "Ranks") -> None:
-    """Every rank calls this. A stage is built by the module that is named after its kind, or in `BUILDERS`."""
-    import torch
-
-    from pmtl_lightning.pipeline.context import Context
-
-    planner = Planner(job, thorough=True)
-    with torch.random.fork_rng(devices=[]):  # training reseeds torch, and a Python caller has draws of its own
-        for step in steps:
-            build = import_module(
-                f"pmtl_lightning.pipeline.{BUILDERS.get(step.settings.kind, step.settings.kind)}"
-            ).build
-            _build(planner, step, partial(build, Context(job, step, ranks)), ranks.on_first)
-
-
-def _build(
-    planner: Planner, step: Step, work: Callable[[], Record], on_first: Callable[[Callable[[], Any]], Any]
-) -> None:
-    job, started = planner.job, time.monotonic()
-    with ExitStack() as held:
-
-        def begin() -> bool:
-            held.enter_context(job.folder.lock(step.name))
-            # Asked again under the lock: another job may have got here, or a parent came out as it was before.
-            status = planner.status(step, unsettled=[])
-            _refuse_stale(job, [status])
-            if status.state != "done":
-                wanted = planner.wanted(step)
-                record = {"fingerprint": digest(wanted), **wanted, "seed": job.config.seed, "versions": _versions()}
-                job.folder.begin(step.name, record, resume=status.state == "interrupted")
-            return status.state != "done"
-
-        if on_first(begin):
-            marker = work()
-            seconds = round(time.monotonic() - started, 1)
-            on_first(lambda: job.folder.finish(step.name, {**marker, "seconds": seconds}))
-            say(f"{step.name}: done in {duration(seconds)}")
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for library in LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
-    return versions
+    if not to_build:  # a sweep needs its trial's figures all the same
+        with trial_run(job) as trial:
+            record = job.folder.finished(target.name) or {}
+            publish(trial.under(target.name), job, target.name, job.folder.stage(target.name), record)
+    return job, planner.steps, to_build
 
 
 def _result(job: Job, steps: Sequence[Step], built: list[str]) -> RunResult:

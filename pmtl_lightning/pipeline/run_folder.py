@@ -1,14 +1,14 @@
 """A run folder. A stage is built in `NAME.partial`, and takes the name `NAME` only when it is whole."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import read_versioned, write_json
+from pmtl_lightning.files import link_or_copy, locked, read_versioned, write_json
 from pmtl_lightning.model.folder import RUN_FILE, RUN_FORMAT, UNFINISHED_SUFFIXES
 
 Record = dict[str, Any]
@@ -28,10 +28,6 @@ def _record(path: Path) -> Record | None:
 class RunFolder:
     path: Path
 
-    @property
-    def cache(self) -> Path:
-        return self.path / "cache"
-
     def stage(self, name: str) -> Path:
         return self.path / name
 
@@ -43,8 +39,9 @@ class RunFolder:
         return _record(self.path / RUN_FILE) or {}
 
     def remember(self, target: str | None, profile: str) -> None:
-        target = target or self.choices().get("target")
-        write_json(self.path / RUN_FILE, {"format": RUN_FORMAT, "target": target, "profile": profile})
+        before = self.choices()
+        choices = {"id": before.get("id") or uuid.uuid4().hex[:6], "target": target or before.get("target")}
+        write_json(self.path / RUN_FILE, {"format": RUN_FORMAT, **choices, "profile": profile})
 
     def finished(self, name: str) -> Record | None:
         """The stage's `stage.json` and its marker as one record, if it has finished."""
@@ -57,27 +54,16 @@ class RunFolder:
     def has_progress(self, name: str) -> bool:
         return any(self.partial(name).glob(CHECKPOINTS))
 
-    @contextmanager
-    def lock(self, name: str) -> Iterator[None]:
-        """The operating system holds the lock, so a killed job leaves none behind."""
-        from filelock import FileLock, Timeout
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        return locked(self.path / ".locks" / name, f"Another job is building {self.stage(name)}. Waiting for it.")
 
-        lock = FileLock(self.path / ".locks" / name)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another job is building {self.stage(name)}. Wait for it, or use another --out."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def begin(self, name: str, record: Record, *, resume: bool) -> None:
+    def _refuse_foreign(self, name: str) -> None:
         folder = self.stage(name)
         if folder.exists() and not (folder / STARTED_FILE).exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is in the way, and is not a stage's folder. Move it, or use another --out.")
+
+    def begin(self, name: str, record: Record, *, resume: bool) -> None:
+        self._refuse_foreign(name)
         if resume:
             # Only checkpoints are whole for certain.
             kept = {STARTED_FILE, *(path.name for path in self.partial(name).glob(CHECKPOINTS))}
@@ -87,6 +73,16 @@ class RunFolder:
         else:
             shutil.rmtree(self.partial(name), ignore_errors=True)
             write_json(self.partial(name) / STARTED_FILE, {"format": RUN_FORMAT, **record})
+
+    def copy_from(self, lender: "RunFolder", name: str) -> None:
+        """Files are linked where that can be done, since none is ever changed in place."""
+        lent = lender.finished(name) or {}
+        self._refuse_foreign(name)
+        shutil.rmtree(self.partial(name), ignore_errors=True)
+        shutil.copytree(lender.stage(name), self.partial(name), copy_function=link_or_copy)
+        if lender.finished(name) != lent:
+            raise InputError(f"{lender.stage(name)} was replaced while it was copied. Run the command again.")
+        self.finish(name, _record(self.partial(name) / DONE_FILE) or {})
 
     def finish(self, name: str, marker: Record) -> None:
         folder, partial, replaced = self.stage(name), self.partial(name), self.path / (name + REPLACED)

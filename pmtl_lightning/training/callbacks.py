@@ -1,11 +1,12 @@
 """What happens between steps: progress, the training curve and checkpoints."""
 
 import math
-import pickle
 import signal
+import statistics
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,27 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import replacing, write_json
+from pmtl_lightning.files import write_json
 from pmtl_lightning.progress import Progress, say
+from pmtl_lightning.training.checkpoints import Checkpoints
 from pmtl_lightning.training.module import StageModule
 from pmtl_lightning.training.ranks import Ranks
+from pmtl_lightning.training.tracking import Tracker
+
+POINTS_IN_A_CURVE = 100
+
+
+@dataclass
+class _Tally:
+    """This rank's loss and time since the last point of a curve."""
+
+    loss: Any = 0.0  # it stays on its device, since reading it would make the GPU wait
+    steps: int = 0
+    seconds: float = 0.0
 
 
 class Journal(Callback):
-    """Counts steps, scores the held-out rows after each epoch, and keeps the checkpoint from which a run resumes.
-
-    Lightning's own checkpoints go through the system's temporary folder, and its loops cannot resume mid-epoch.
-    """
+    """Counts steps, scores the held-out rows after each epoch, and keeps the checkpoints from which a run resumes."""
 
     def __init__(
         self,
@@ -32,14 +43,17 @@ class Journal(Callback):
         checkpoint: Path,
         checkpoint_seconds: float,
         ranks: Ranks,
+        tracker: Tracker,
         held_out_accuracy: Callable[[], float | None],
     ) -> None:
         self.name, self.module, self.ranks, self.held_out_accuracy = name, module, ranks, held_out_accuracy
-        self.checkpoint, self.checkpoint_seconds = checkpoint, checkpoint_seconds
-        self.curve: list[dict[str, Any]] = []
-        self.epoch_loss, self.epoch_steps, self.epoch_seconds = torch.zeros(()), 0, 0.0
-        if checkpoint.exists():
-            self._restore()
+        self.checkpoints, self.checkpoint_seconds = Checkpoints(checkpoint), checkpoint_seconds
+        self.tracker = tracker.under("train")
+        tracker.curves()
+        self.curves: dict[str, list[dict[str, Any]]] = {"epochs": [], "steps": []}
+        self.tallies = {"epochs": _Tally(), "steps": _Tally()}
+        if path := ranks.on_first(self.checkpoints.last_good):
+            self._restore(Checkpoints.load(path))
         self.progress = Progress(name, module.schedule.steps, "steps", module.steps_done)
         self.saved = self.ticked = time.monotonic()
 
@@ -47,64 +61,69 @@ class Journal(Callback):
         self.ticked = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        module = self.module
+        module, schedule = self.module, self.module.schedule
         module.steps_done += 1
-        self.epoch_loss = self.epoch_loss + outputs["loss"].detach()
-        self.epoch_steps += 1
-        self.epoch_seconds += time.monotonic() - self.ticked
+        for tally in self.tallies.values():
+            tally.loss += outputs["loss"].detach()
+            tally.steps += 1
+            tally.seconds += time.monotonic() - self.ticked
         self.progress.advance()
-        epoch, last = module.schedule.epochs_done(module.steps_done), module.steps_done == module.schedule.steps
-        if last or epoch > module.schedule.epochs_done(module.steps_done - 1):
+        if module.steps_done % math.ceil(schedule.steps / POINTS_IN_A_CURVE) == 0:
+            self.tracker.log(self._point("steps") | {"lr": trainer.optimizers[0].param_groups[0]["lr"]})
+        epoch, last = schedule.epochs_done(module.steps_done), module.steps_done == schedule.steps
+        if last or epoch > schedule.epochs_done(module.steps_done - 1):
             self._end_epoch(epoch)
         if self.ranks.first and (last or time.monotonic() - self.saved >= self.checkpoint_seconds):
             self._save(trainer.optimizers[0])
         self.ticked = time.monotonic()
 
-    def _end_epoch(self, epoch: int) -> None:
-        loss = self.ranks.gather([float(self.epoch_loss)])[0] / self.epoch_steps
+    def _point(self, curve: str) -> dict[str, Any]:
+        tally, self.tallies[curve] = self.tallies[curve], _Tally()
+        loss = statistics.fmean(self.ranks.gather([float(tally.loss) / tally.steps]))
         if not math.isfinite(loss):
             raise InputError(f"{self.name}: the loss is not finite. Lower its lr and head_lr, and run with --force.")
+        rate = tally.steps * self.module.schedule.batch_size / tally.seconds
+        self.curves[curve].append({"step": self.module.steps_done, "loss": loss, "rows_per_second": rate})
+        return self.curves[curve][-1]
+
+    def _end_epoch(self, epoch: int) -> None:
+        point = self._point("epochs")
         if self.ranks.size > 1:  # each rank's BatchNorm has seen its own last batch
             for buffer in self.module.buffers():
                 torch.distributed.broadcast(buffer, src=0)
         self.module.eval()
         accuracy = self.held_out_accuracy()
         self.module.train()
-        rate = self.epoch_steps * self.module.schedule.batch_size / self.epoch_seconds
-        self.curve.append({"epoch": epoch, "loss": loss, "held_out_accuracy": accuracy, "rows_per_second": rate})
-        self.write_curve()
+        point.update(epoch=epoch, held_out_accuracy=accuracy)
+        self.tracker.log({key: point[key] for key in ("step", "epoch", "held_out_accuracy")})
+        self._write_curves()
         epochs = self.module.schedule.epochs_done(self.module.schedule.steps)
         held_out = "" if accuracy is None else f", held-out accuracy {accuracy:.1%}"
-        say(f"{self.name}: epoch {epoch}/{epochs}, loss {loss:.3f}{held_out}, {rate:,.0f} rows/s")
-        self.epoch_loss, self.epoch_steps, self.epoch_seconds = torch.zeros(()), 0, 0.0
+        rate = point["rows_per_second"]
+        say(f"{self.name}: epoch {epoch}/{epochs}, loss {point['loss']:.3f}{held_out}, {rate:,.0f} rows/s")
 
-    def write_curve(self) -> None:
+    def _write_curves(self) -> None:
         if self.ranks.first:
-            write_json(self.checkpoint.with_suffix(".json"), self.curve)
+            write_json(self.checkpoints.newer.with_suffix(".steps.json"), self.curves["steps"])
+            write_json(self.checkpoints.newer.with_suffix(".json"), self.curves["epochs"])
 
     def _save(self, optimizer: torch.optim.Optimizer) -> None:
         state = {
             "steps_done": self.module.steps_done,
             "weights": [part.state_dict() for part in self.module.learners()],
             "optimizer": optimizer.state_dict(),
-            "curve": self.curve,
-            "epoch": (self.epoch_loss, self.epoch_steps, self.epoch_seconds),
+            "curves": self.curves,
+            "tallies": {curve: (float(own.loss), own.steps, own.seconds) for curve, own in self.tallies.items()},
         }
-        with replacing(self.checkpoint) as draft, draft.open("wb") as file:
-            torch.save(state, file)
+        self.checkpoints.save(state)
         self.saved = time.monotonic()
 
-    def _restore(self) -> None:
-        try:
-            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-            raise InputError(f"{self.checkpoint} is damaged. Delete it to train {self.name} from its start.") from error
+    def _restore(self, state: dict[str, Any]) -> None:
         for part, weights in zip(self.module.learners(), state["weights"], strict=True):
             part.load_state_dict(weights)
         self.module.steps_done, self.module.optimizer_state = state["steps_done"], state["optimizer"]
-        self.curve = state["curve"]
-        self.epoch_loss, self.epoch_steps, self.epoch_seconds = state["epoch"]
-        self.write_curve()
+        self.curves, self.tallies = state["curves"], {curve: _Tally(*own) for curve, own in state["tallies"].items()}
+        self._write_curves()
         say(f"{self.name}: resuming at step {self.module.steps_done:,} of {self.module.schedule.steps:,}")
 
 

@@ -2,13 +2,11 @@
 
 import logging
 import warnings
-from collections.abc import Callable
-from pathlib import Path
 from typing import Literal
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
@@ -34,24 +32,39 @@ def precision(machine: Machine, device: torch.device) -> Literal["32-true", "bf1
     return "bf16-mixed" if native else "32-true"
 
 
-def fit(
-    name: str,
-    module: StageModule,
-    fetch: Fetch,
-    held_out_accuracy: Callable[[], float | None],
-    checkpoint: Path,
-    machine: Machine,
-    ranks: Ranks,
-) -> None:
-    """Train to the end of the module's schedule, from the checkpoint if there is one."""
-    schedule = module.schedule
+class _Joined(LightningEnvironment):
+    """The job as `Ranks` knows it, so that Lightning neither starts processes nor acts on SLURM's variables.
+
+    Each rank passes for a node with one device, which holds however the launcher spread the ranks and their GPUs.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return self.ranks.rank
+
+    def teardown(self) -> None:
+        """The base class removes WORLD_SIZE from the environment."""
+
+
+def fit(journal: Journal, fetch: Fetch, machine: Machine) -> None:
+    """Train the journal's module to the end of its schedule, from where its checkpoint left it."""
+    name, module, ranks, schedule = journal.name, journal.module, journal.ranks, journal.module.schedule
     if schedule.batch_size < 2 * ranks.size:
         raise InputError(
             f"{name}: BatchNorm needs 2 rows on each of the {ranks.size} devices, and batch_size, which counts all "
             f"devices, is {schedule.batch_size}. Raise it to at least {2 * ranks.size}."
         )
     say(f"{name}: {schedule.rows:,} rows, on {ranks.size} x {ranks.device.type} in {precision(machine, ranks.device)}")
-    journal = Journal(name, module, checkpoint, machine.checkpoint_seconds, ranks, held_out_accuracy)
     if module.steps_done < schedule.steps:
         _train(module, fetch, journal, machine, ranks)
     module.to(ranks.device).eval()  # Lightning leaves a module on the CPU
@@ -75,15 +88,14 @@ def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine
         warnings.filterwarnings("ignore", module="lightning")
         trainer = Trainer(
             accelerator=ranks.device.type,
-            devices=ranks.per_node,
-            num_nodes=ranks.size // ranks.per_node,
+            devices=[ranks.device.index] if on_gpu else 1,
+            num_nodes=ranks.size,
             strategy=DDPStrategy(gradient_as_bucket_view=True) if ranks.size > 1 else "auto",
-            # Named, so that Lightning neither starts processes nor acts on SLURM's variables.
-            plugins=[TorchElasticEnvironment() if ranks.size > 1 else LightningEnvironment()],
+            plugins=[_Joined(ranks)],
             precision=precision(machine, ranks.device),
             max_epochs=1,  # the loader holds every remaining step
             callbacks=[KeepSigterm(), journal],
-            default_root_dir=journal.checkpoint.parent,
+            default_root_dir=journal.checkpoints.newer.parent,
             use_distributed_sampler=False,
             logger=False,
             enable_checkpointing=False,

@@ -1,0 +1,32 @@
+"""This process's place in its job, from the variables of torchrun or of srun."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    alone_on_node: bool = True
+    by_srun: bool = False
+
+    @classmethod
+    def current(cls) -> Self:
+        given = os.environ
+        if "WORLD_SIZE" in given and "RANK" in given:
+            # A Kubeflow pod has no local variables, and is alone.
+            alone = given.get("LOCAL_WORLD_SIZE", "" if "LOCAL_RANK" in given else "1") == "1"
+            return cls(int(given["RANK"]), int(given["WORLD_SIZE"]), int(given.get("LOCAL_RANK", 0)), alone)
+        # A batch script has SLURM_NTASKS too, but only srun sets the step's count. `srun --pty` runs a shell, not us.
+        if "SLURM_STEP_NUM_TASKS" in given and "SLURM_PTY_PORT" not in given:
+            size, local_rank = int(given["SLURM_STEP_NUM_TASKS"]), int(given["SLURM_LOCALID"])
+            alone = size == int(given["SLURM_STEP_NUM_NODES"])
+            return cls(int(given["SLURM_PROCID"]), size, local_rank, alone, by_srun=True)
+        return cls()
+
+
+def is_first_rank() -> bool:
+    return Placement.current().rank == 0
