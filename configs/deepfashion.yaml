@@ -3,5 +3,6 @@ data:
   layout: deepfashion
 
 every:
-  level:
+  level: &photos
     augment: {flip: true}
+  image: *photos

@@ -3,5 +3,6 @@ data:
   test_share: 0.4
 
 every:
-  level:
+  level: &photos
     augment: {flip: true}
+  image: *photos

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +16,10 @@ from pmtl_lightning.errors import InputError
 
 if TYPE_CHECKING:
     from pmtl_lightning.model.model import Model, Rows
+    from pmtl_lightning.pipeline.compare import Comparison
     from pmtl_lightning.pipeline.run import RunResult
 
-__all__ = ["InputError", "check", "evaluate", "init", "load", "plan", "predict", "run"]
+__all__ = ["InputError", "check", "compare", "evaluate", "init", "load", "plan", "predict", "run"]
 
 StrPath = str | PathLike[str]
 
@@ -49,6 +50,13 @@ def plan(stage: str | None = None, **options_of_run: Any) -> list[dict[str, str]
     from pmtl_lightning.pipeline.plan import Planner
 
     return [asdict(status) for status in Planner(Job.of(stage, **options_of_run), thorough=False).plan_with_sizes()]
+
+
+def compare(*recipes: StrPath, seeds: int = 3, stage: str | None = None, **options_of_run: Any) -> Comparison:
+    """Train recipes side by side. `"tp1+unmasked"` is a recipe with a config of its own."""
+    from pmtl_lightning.pipeline import compare
+
+    return compare.compare([fspath(recipe) for recipe in recipes], seeds, stage, options_of_run)
 
 
 def init(table: StrPath, *, force: bool = False) -> dict[str, Any]:

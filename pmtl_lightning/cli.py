@@ -103,6 +103,27 @@ def plan(
 
 
 @app.command()
+def compare(
+    recipes: Annotated[list[str], Argument(help="Such as pmtl tp1 flat. RECIPE+CONFIG adds a config to that one.")],
+    data: Data = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="The runs' folder. By default, runs/compare.")] = None,
+    seeds: Annotated[int, Option(metavar="N", help="How often to train each recipe.")] = 3,
+    stage: Annotated[
+        str | None, Option("--stage", metavar="STAGE", help="The target, in place of each one's best.")
+    ] = None,
+    configs: Configs = None,
+    sets: Sets = None,
+    devices: Devices = None,
+    from_run: From = None,
+    wandb: Wandb = False,
+    force: Force = False,
+) -> None:
+    """Train recipes on one split, and show them in one table. Stages that they share are trained once."""
+    options = _options(configs, sets, data=data, out=out, devices=devices, from_run=from_run, wandb=wandb, force=force)
+    terminal.show_recipes(api.compare(*recipes, seeds=seeds, stage=stage, **options))
+
+
+@app.command()
 def init(table: Table, force: Annotated[bool, Option("--force", help="Replace pmtl.yaml.")] = False) -> None:
     """Propose which column holds what, and write it to pmtl.yaml."""
     terminal.show_columns(api.init(table, force=force))

@@ -2,9 +2,18 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 
 def _as_list(value: Any) -> Any:
@@ -123,6 +132,7 @@ class Trained(Stage):
     label_smoothing: Share = 0.2
     dropout: Dropout = 0.2
     fit_on: Annotated[Listed[Side], Field(min_length=1)] | None = None
+    shots: PositiveInt | None = None
 
 
 class Level(Trained):
@@ -137,6 +147,25 @@ class Level(Trained):
     masking: Literal["exclude", "multiply", "none"] = "exclude"
     unmasked_weight: Share = 0.7
     flat_share: Share = 0.5
+    inherit: bool = True
+    backbones: Literal["one", "per-parent", "shared"] = "one"
+    max_backbones: PositiveInt = 64
+    support: PositiveInt = 6
+    query: PositiveInt = 4
+    ways: Annotated[int, Field(ge=2)] = 24
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.backbones == "per-parent" and self.flat_share:
+            raise ValueError("`backbones: per-parent` needs `flat_share: 0`, since no network sees every class")
+        if self.backbones == "shared" and not self.inherit:
+            raise ValueError("`backbones: shared` needs `inherit: true`, since the heads have no other features")
+        return self
+
+    def at_the_top(self) -> Self:
+        """Without what only a level with a parent uses, so that recipes which differ in that share their level 1."""
+        unused = ["ancestors", "masking", "unmasked_weight", "flat_share", "inherit", "backbones", "max_backbones"]
+        return self.model_copy(update={name: Level.model_fields[name].default for name in unused})
 
 
 class Ngram(Stage):
@@ -229,4 +258,11 @@ class Profiles(Settings):
 
     gpu: dict[str, Any] = {}
     cpu: dict[str, Any] = {}
-    cpu_large: dict[str, Any] = Field({}, alias="cpu-large")
+    cpu_large: dict[str, Any] = Field(default={}, alias="cpu-large")
+
+
+class RecipeHead(Settings):
+    """The keys that only a recipe has."""
+
+    extends: Names = []
+    profiles: Profiles = Profiles()

@@ -1,8 +1,8 @@
 """A recipe's stages as a graph, with the rows that each is fit on. A graph that would leak is refused."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 from pmtl_lightning.config import Choice, Extractor, Fusion, Head, Level, Modality, Ngram, Prepare, Side, Stage, Trained
 from pmtl_lightning.errors import InputError, unknown_name
@@ -47,7 +47,7 @@ def build_graph(
                 made = [COMBINERS[settings.kind](name, settings, members)]
         elif settings.reads in modalities and isinstance(settings, Level):
             for level in range(1, depth + 1):
-                made.append(_reader(f"{name}{level}", settings_of(Level.kind, name, f"{name}{level}"), *made[-1:]))
+                made.append(_level(f"{name}{level}", settings_of(Level.kind, name, f"{name}{level}"), *made[-1:]))
         elif settings.reads in modalities:
             made = [_reader(name, settings)]
         made = [step for step in made if step.reads]
@@ -64,22 +64,29 @@ def _in_order(*sides: Side) -> tuple[Side, ...]:
     return tuple(side for side in SIDES if side in sides)
 
 
-def _reader(name: str, settings: Stage, above: Step | None = None) -> Step:
+def _reader(name: str, settings: Stage) -> Step:
     reads = frozenset(filter(None, [settings.reads]))
     if is_quick(settings) or not isinstance(settings, Trained):
         return Step(name, settings, ("prepare",), reads=reads, fit_on=SIDES)
-    fit_on = _in_order(*(settings.fit_on or ["train"]))
-    if above:
-        return Step(
-            name, settings, ("prepare", above.name), above.depth + 1, reads, fit_on, _in_order(*fit_on, *above.spent)
-        )
-    return Step(name, settings, ("prepare",), int(isinstance(settings, Level)), reads, fit_on, fit_on)
+    fit_on = _in_order(*(settings.fit_on or ["train"]), *SIDES[: bool(settings.shots)])  # shots come from `train`
+    return Step(name, settings, ("prepare",), 0, reads, fit_on, fit_on)
+
+
+def _level(name: str, settings: Any, above: Step | None = None) -> Step:
+    if not above:
+        return replace(_reader(name, settings.at_the_top()), depth=1)
+    step = replace(_reader(name, settings), depth=above.depth + 1)
+    if settings.backbones == "shared":  # it trains the levels above it too
+        return step
+    return replace(step, parents=("prepare", above.name), spent=_in_order(*step.fit_on, *above.spent))
 
 
 def _fusion(name: str, settings: Fusion, members: list[Step]) -> Step:
     spent = {side for member in members for side in member.spent}
     unspent: list[Side] = ["fusion-train"] if "train" in spent else ["train", "fusion-train"]
     fit_on = _in_order(*(settings.fit_on or unspent))
+    if settings.shots:
+        raise InputError(f"{name} is a fusion, and `shots` is for levels and for text and image stages.")
     if "fusion-dev" in fit_on:
         raise InputError(f"{name} cannot be fit on fusion-dev: those rows are kept to choose among its fusions.")
     for member in members:

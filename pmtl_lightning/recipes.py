@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from pmtl_lightning.config import STAGE_KINDS, URL, Config, Modality, Profiles, Stage
+from pmtl_lightning.config import STAGE_KINDS, URL, Config, Modality, RecipeHead, Stage
 from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.graph import Step, build_graph
 from pmtl_lightning.taxonomy import MAX_DEPTH
@@ -44,6 +44,8 @@ def validate(settings: type[S], values: Any, prefix: str = "") -> S:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         *parents, last = [str(part) for part in error["loc"]] or [""]
+        if not error["loc"] and error["type"] == "value_error":
+            raise InputError(f"{prefix.rstrip('.')}: {error['ctx']['error']}.") from None
         section = prefix + "".join(f"{parent}." for parent in parents)
         if error["type"] != "extra_forbidden":
             raise InputError(f"{section}{last} cannot be {error['input']!r}: {error['msg']}.") from None
@@ -54,10 +56,10 @@ def validate(settings: type[S], values: Any, prefix: str = "") -> S:
         raise InputError(f"{section}{last}: {problem}" if section else str(problem)) from None
 
 
-def _find(name: str | Path, folder: str, what: str) -> Path:
+def _find(name: str | Path, what: str, *folders: str) -> Path:
     if Path(name).is_file():
         return Path(name)
-    known = {path.stem: path for path in sorted(shipped(folder).glob("*.yaml"))}
+    known = {path.stem: path for folder in folders for path in sorted(shipped(folder).glob("*.yaml"))}
     if str(name) in known:
         return known[str(name)]
     if Path(name).suffix:
@@ -115,8 +117,27 @@ def _nested(key: str, value: Any) -> Layer:
 
 def user_layers(configs: Sequence[str | Path], settings: Mapping[str, Any]) -> list[Layer]:
     """`pmtl.yaml` if there is one, then each named config, then each dotted setting. Later layers win."""
-    files = [PROJECT_FILE] * PROJECT_FILE.is_file() + [_find(name, "configs", "config") for name in configs]
+    files = [PROJECT_FILE] * PROJECT_FILE.is_file() + [_find(name, "config", "configs") for name in configs]
     return [*map(_read, files), *(_anchored(_nested(*setting), Path()) for setting in settings.items())]
+
+
+def _recipe_layers(file: Path, profile: str, children: tuple[Path, ...] = ()) -> list[Layer]:
+    """Those that the recipe extends, its own settings, and then its profile's: `cpu-large` is on top of `cpu`."""
+    if file.resolve() in children:
+        raise InputError(f"{file} extends itself.")
+    own = _read(file)
+    head = validate(
+        RecipeHead,
+        {key: own.pop(key) or RecipeHead.model_fields[key].default for key in RecipeHead.model_fields if key in own},
+    )
+    beside = [file.parent / name if Path(name).suffix else name for name in head.extends]
+    bases = [_find(name, "recipe or config", "stages", "configs") for name in beside]
+    profiles = head.profiles.model_dump(by_alias=True)
+    return [
+        *(layer for base in bases for layer in _recipe_layers(base, profile, (*children, file.resolve()))),
+        own,
+        *(profiles.get(name, {}) for name in (profile.partition("-")[0], profile)),
+    ]
 
 
 @dataclass(frozen=True)
@@ -128,15 +149,9 @@ class Recipe:
 
     @classmethod
     def resolve(cls, layers: list[Layer]) -> "Recipe":
-        """The recipe's own settings come first, then those of the chosen profile: `cpu-large` is on top of `cpu`."""
         chosen: Layer = reduce(merge, layers, {})
-        own = _read(_find(str(chosen.get("recipe", "default")), "stages", "recipe"))
-        profiles, profile = validate(Profiles, own.pop("profiles", None) or {}, "profiles."), str(chosen.get("profile"))
-        layers = [
-            own,
-            *(profiles.model_dump(by_alias=True).get(name, {}) for name in (profile.partition("-")[0], profile)),
-            *layers,
-        ]
+        file = _find(str(chosen.get("recipe", "default")), "recipe", "stages")
+        layers = [*_recipe_layers(file, str(chosen.get("profile"))), *layers]
         recipe = cls(validate(Config, _with_hint(layers)), layers)
         recipe._check()
         return recipe

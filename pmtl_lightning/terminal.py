@@ -1,5 +1,6 @@
 """Results as tables on stdout. Users' text is shown as text: no markup and no control character acts."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from pmtl_lightning.errors import printable
 from pmtl_lightning.progress import duration
 
 if TYPE_CHECKING:
+    from pmtl_lightning.pipeline.compare import Comparison
     from pmtl_lightning.pipeline.run import RunResult
 
 WIDTH_OF_A_LOG = 160
@@ -104,6 +106,35 @@ def _show_comparison(lines: Sequence[Mapping[str, Any]]) -> None:
             for line in lines
         )
         _table(["model", "rows", "leaf accuracy, %", "macro-F1"], rows, right=[2, 3])
+
+
+def show_recipes(comparison: "Comparison") -> None:
+    def spread(line: Mapping[str, Any], key: str) -> str:
+        deviation = line[f"{key}_sd"]
+        return _percent(line[key]) + ("" if deviation is None else f" ±{100 * deviation:.1f}")
+
+    levels = [key for key in comparison.lines[0] if re.fullmatch(r"level\d+", key)]
+    columns = {key: f"level {key[5:]}" for key in levels}
+    columns |= {f"{key}_given_parent": f"{key[5:]} given parent" for key in levels[1:]}
+    columns |= {"macro_f1": "macro-F1", "impossible_raw_paths": "impossible raw"}
+    rows = (
+        [
+            line["recipe"],
+            *(spread(line, key) for key in columns),
+            duration(line["seconds"]),
+            f"{line['megabytes']:,.1f}",
+        ]
+        for line in comparison.lines
+    )
+    _table(["recipe", *columns.values(), "time", "MB"], rows, right=range(1, len(columns) + 3))
+    seeds = comparison.lines[0]["seeds"]
+    print(
+        f"Percent of {comparison.rows:,} {comparison.side} rows"
+        + f", ± the deviation over {seeds} seeds" * (seeds > 1)
+        + "."
+    )
+    print("Impossible raw: each level's best class, before decoding, forms no path. Predictions always do.")
+    print(f"The table is in {comparison.folder / 'comparison.csv'}.")
 
 
 def show_metrics(metrics: Mapping[str, Any]) -> None:

@@ -25,9 +25,9 @@ def test_the_readmes_commands_work(tmp_path):
     Path("test.csv").write_bytes(Path("new.csv").read_bytes())
     lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["pmtl-stage"]]
-    assert {words[0] for words in commands} == {"init", "check", "run", "evaluate", "predict"}
+    assert {words[0] for words in commands} == {"init", "check", "compare", "run", "evaluate", "predict"}
     for words in commands:
-        result = CliRunner().invoke(app, words + ["-c", "tiny"] * (words[0] == "run"))
+        result = CliRunner().invoke(app, words + ["-c", "tiny"] * (words[0] in ("run", "compare")))
         assert result.exit_code == 0, (words, result.exception)
 
 

@@ -8,7 +8,7 @@ from catalogs import random_tree
 from torch.nn import functional as F
 
 from pmtl_lightning.config import Level
-from pmtl_lightning.model.chain import new_level
+from pmtl_lightning.model.chain import new_levels
 from pmtl_lightning.model.decoding import below, best_paths
 from pmtl_lightning.networks.masking import log_softmax_among_siblings, masked_cross_entropy
 from pmtl_lightning.taxonomy import Taxonomy
@@ -17,11 +17,15 @@ PARENTS = torch.tensor([0, 0, 1, 1, 1, 2])
 TINY = {"name": "conv4", "pretrained": False, "size": 16}
 
 
+def new_level(settings, tree, depth):
+    return new_levels(settings, tree.cut(depth))[0][0]
+
+
 @pytest.mark.parametrize("masking", ["exclude", "multiply"])
 @pytest.mark.parametrize("smoothing", [0, 0.2])
 def test_a_masked_class_gets_no_gradient(masking, smoothing):
     logits = torch.randn(3, 6, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    loss = masked_cross_entropy(logits, torch.tensor([0, 3, 5]), PARENTS, masking, smoothing)
+    loss = masked_cross_entropy(logits, torch.tensor([0, 3, 5]), PARENTS, masking, smoothing).mean()
     loss.backward()
     siblings = torch.tensor([[0], [1], [2]]) == PARENTS
     assert loss.isfinite()
@@ -32,13 +36,13 @@ def test_a_masked_class_gets_no_gradient(masking, smoothing):
 def test_exclusion_is_cross_entropy_among_the_siblings_alone():
     logits = torch.tensor([[9.0, 9, -2, -3, -1, 9]], dtype=torch.bfloat16)
     expected = F.cross_entropy(logits[:, 2:5].float(), torch.tensor([1]), label_smoothing=0.2)
-    assert masked_cross_entropy(logits, torch.tensor([3]), PARENTS, "exclude", 0.2) == pytest.approx(expected)
+    assert masked_cross_entropy(logits, torch.tensor([3]), PARENTS, "exclude", 0.2).item() == pytest.approx(expected)
 
 
 def test_the_papers_form_multiplies_by_the_mask():
     logits, target = torch.tensor([[9.0, 9, -2, -3, -1, 9]]), torch.tensor([3])
     expected = F.cross_entropy(logits * (PARENTS == 1), target)
-    assert masked_cross_entropy(logits, target, PARENTS, "multiply", 0) == pytest.approx(expected)
+    assert masked_cross_entropy(logits, target, PARENTS, "multiply", 0).item() == pytest.approx(expected)
 
 
 def test_siblings_share_all_of_their_parents_probability_at_any_scale():

@@ -117,7 +117,7 @@ def spied(self, step, get=Batches.__getitem__):
         with open(f"fed-{os.environ.get('RANK', 'alone')}", "a") as file:
             print(*rows, file=file)
         return self.fetch(rows)
-    return get(Batches(self.schedule, fetch, self.own), step)
+    return get(Batches(self.schedule, fetch, self.rank, self.ranks), step)
 
 Batches.__getitem__ = spied
 """

@@ -39,11 +39,12 @@ def test_ancestors_weights_and_batchnorm_statistics_do_not_move(ancestors):
 
 def test_a_head_of_128_units_reads_the_sum_of_all_levels_features(trained):
     chain, images, read = load(trained).scorer.chain, torch.rand(2, 3, 16, 16), []
-    chain.last.head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    last = chain.levels[-1][0]
+    last.head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
     chain(images)
-    chain.last_logits(images, chain.inherited(images))
-    torch.testing.assert_close(read, [sum(level.encoder(images) for level in chain.levels())] * 2)
-    assert chain.last.head[1].out_features == 128
+    last.logits(last.features(images, chain.inherited(images)))
+    torch.testing.assert_close(read, [sum(level[0].encoder(images) for level in chain.levels)] * 2)
+    assert last.head[1].out_features == 128
 
 
 def test_an_uneven_tree_of_depth_8_trains_and_predicts_shallow_leaves(tmp_path):
@@ -96,8 +97,8 @@ def test_each_epoch_holds_each_row_once_in_whatever_order_steps_are_asked_for(se
     assert (stream == np.concatenate([schedule.rows_at(step) for step in range(schedule.steps)])).all()
     for epoch in stream[: 3 * schedule.rows].reshape(3, -1):
         assert Counter(epoch.tolist()) == Counter(range(schedule.rows))
-    assert (schedule.draws_at(1) == schedule.draws_at(1)).all()
-    assert (schedule.draws_at(1) != schedule.draws_at(2)).all()
+    assert (schedule.draws_at(1, 4) == schedule.draws_at(1, 4)).all()
+    assert (schedule.draws_at(1, 4) != schedule.draws_at(2, 4)).all()
 
 
 def test_augmentation_mirrors_only_when_asked():

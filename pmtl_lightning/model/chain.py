@@ -10,34 +10,64 @@ from torch import Tensor
 
 from pmtl_lightning.config import Level, Modality
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
-from pmtl_lightning.model.weights import load_with_encoder, save_with_encoder
-from pmtl_lightning.networks.chain import Chain, LevelNetwork
+from pmtl_lightning.model.weights import load_weights, load_with_encoder, save_weights, save_with_encoder
+from pmtl_lightning.networks.chain import Chain, ChainOutput
+from pmtl_lightning.networks.level import LevelHead, LevelNetwork
 from pmtl_lightning.taxonomy import Taxonomy
 
 
-def new_level(settings: Level, taxonomy: Taxonomy, depth: int) -> LevelNetwork:
-    return LevelNetwork(settings, taxonomy.cut(depth).ancestors_at(depth - 1))
+def new_levels(settings: Level, taxonomy: Taxonomy) -> list[list[LevelHead]]:
+    """What one stage trains: the tree's deepest level, or all of them on a shared backbone."""
+    if settings.backbones == "shared":
+        first = LevelNetwork(settings, _parents(taxonomy, 1))
+        below = range(2, taxonomy.depth + 1)
+        return [[first], *([LevelHead(settings, _parents(taxonomy, depth), first.width)] for depth in below)]
+    parents = _parents(taxonomy, taxonomy.depth)
+    return [[LevelNetwork(settings, parents) for _ in _names(settings, parents, taxonomy.depth)]]
+
+
+def _parents(taxonomy: Taxonomy, depth: int) -> list[int]:
+    return taxonomy.cut(depth).ancestors_at(depth - 1)
+
+
+def _names(settings: Level, parents: list[int], depth: int) -> list[str]:
+    if settings.backbones == "per-parent":
+        return [f"level{depth}-{parent}" for parent in range(max(parents) + 1)]
+    return [f"level{depth}"]
 
 
 def save(chain: Chain, folder: Path) -> dict[str, Any]:
-    levels = [save_with_encoder(level, folder, f"level{depth}") for depth, level in enumerate(chain.levels(), 1)]
-    return {"kind": "chain", "levels": levels}
+    described = []
+    for depth, level in enumerate(chain.levels, 1):
+        for own, name in zip(level, _names(level[0].settings, level[0].parents.tolist(), depth), strict=True):
+            if isinstance(own, LevelNetwork):
+                settings = save_with_encoder(own, folder, name)
+            else:  # it has the settings of the level whose backbone it shares
+                save_weights(own, folder / f"{name}.safetensors")
+        described.append(settings)
+    return {"kind": "chain", "levels": described}
 
 
-def load_levels(folder: Path, description: dict[str, Any], taxonomy: Taxonomy) -> list[LevelNetwork]:
-    return [
-        load_with_encoder(
-            partial(new_level, taxonomy=taxonomy, depth=depth), Level(**settings), folder, f"level{depth}"
-        )
-        for depth, settings in enumerate(description["levels"], 1)
-    ]
+def load_levels(folder: Path, description: dict[str, Any], taxonomy: Taxonomy) -> list[list[LevelHead]]:
+    levels: list[list[LevelHead]] = []
+    for depth, stored in enumerate(description["levels"], 1):
+        settings, parents = Level(**stored), _parents(taxonomy, depth)
+        names = _names(settings, parents, depth)
+        if settings.backbones == "shared" and levels:
+            head = LevelHead(settings, parents, levels[0][0].width)
+            levels.append([load_weights(head, folder / f"{names[0]}.safetensors")])
+        else:
+            build = partial(LevelNetwork, parents=parents)
+            levels.append([load_with_encoder(build, settings, folder, name) for name in names])
+    return levels
 
 
 @torch.no_grad()
-def score_pixels(chain: Chain, pixels: Tensor) -> Tensor:
+def score_pixels(chain: Chain, pixels: Tensor) -> ChainOutput:
     """In float32, so that a row's answer does not depend on its batch."""
-    parts = [chain(images).cpu() for images in chain.last.encoder.batches(pixels)]
-    return torch.cat([torch.zeros(0, len(chain.last.parents)), *parts])
+    nothing = ChainOutput(torch.zeros(0, len(chain.levels[-1][0].parents)), torch.zeros(0, dtype=torch.bool))
+    parts = [nothing, *map(chain, chain.encoder.batches(pixels))]
+    return ChainOutput(*(torch.cat([part.cpu() for part in own]) for own in zip(*parts, strict=True)))
 
 
 @dataclass
@@ -46,8 +76,8 @@ class ChainScorer:
     reads: frozenset[Modality] = frozenset({"image"})
 
     def __call__(self, batch: Batch) -> Scores:
-        pixels, present = batch.pixels(self.chain.last.encoder.size)
-        return Scores.of(score_pixels(self.chain, pixels), present)
+        pixels, present = batch.pixels(self.chain.encoder.size)
+        return Scores.of(score_pixels(self.chain, pixels).log_probs, present)
 
 
 def load(folder: Path, description: dict[str, Any], loader: Loader) -> ChainScorer:

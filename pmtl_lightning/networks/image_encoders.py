@@ -38,7 +38,7 @@ class PooledEncoder(Encoder):
     def __init__(self, settings: ImageEncoder) -> None:
         name = settings.name
         build = _timm if "/" not in name.removeprefix("timm/") else _transformer
-        build = _conv4 if name == "conv4" else _torchvision if name.startswith(TORCHVISION) else build
+        build = _conv4 if name in ("conv4", "conv4-flat") else _torchvision if name.startswith(TORCHVISION) else build
         with loading(settings):
             backbone = build(settings)
         self.size, self.is_transformer = backbone.size, build is _transformer
@@ -96,14 +96,16 @@ def _transformer(settings: ImageEncoder) -> _Backbone:
 def _conv4(settings: ImageEncoder) -> _Backbone:
     """The PMTL paper's small network. Small images keep their resolution through the last two blocks."""
     if settings.pretrained:
-        raise InputError("conv4 has no pretrained weights. Set the encoder's `pretrained` to false.")
+        raise InputError(f"{settings.name} has no pretrained weights. Set the encoder's `pretrained` to false.")
     size = settings.size or CONV4_SIZE
     layers: list[nn.Module] = []
     for block in range(4):
         layers += [nn.Conv2d(64 if block else 3, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU()]
         if block < 2 or size > 32:
             layers.append(nn.MaxPool2d(2))
-    return _Backbone(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), size)
+    if settings.name == "conv4":  # a prototypical network keeps the whole map instead
+        layers.append(nn.AdaptiveAvgPool2d(1))
+    return _Backbone(nn.Sequential(*layers, nn.Flatten()), size)
 
 
 def _timm(settings: ImageEncoder) -> _Backbone:

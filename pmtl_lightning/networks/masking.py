@@ -26,15 +26,15 @@ def span_cross_entropy(logits: Tensor, spans: Tensor, smoothing: float) -> Tenso
 
 
 def masked_cross_entropy(logits: Tensor, targets: Tensor, parents: Tensor, masking: str, smoothing: float) -> Tensor:
-    """The loss among the children of each row's true parent.
+    """Each row's loss among the children of its true parent.
 
     `exclude` removes the other classes. `multiply` sets their logits to zero as the paper does, which leaves each of
     them some probability. Labels are smoothed among siblings only.
     """
     logits = logits.float()
     if masking == "none":
-        return F.cross_entropy(logits, targets, label_smoothing=smoothing)
+        return F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
     outside = parents != parents[targets, None]
     log_probs = logits.masked_fill(outside, -torch.inf if masking == "exclude" else 0).log_softmax(1)
     spread = log_probs.masked_fill(outside, 0).sum(1) / (~outside).sum(1)
-    return (1 - smoothing) * F.nll_loss(log_probs, targets) - smoothing * spread.mean()
+    return (1 - smoothing) * F.nll_loss(log_probs, targets, reduction="none") - smoothing * spread

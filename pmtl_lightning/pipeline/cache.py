@@ -35,7 +35,7 @@ def estimate_bytes(steps: Iterable[Step], rows: int) -> dict[str, int]:
             if trains and isinstance(encoder, ImageEncoder) and (size := encoder.size or USUAL_SIZE) not in sizes:
                 sizes.add(size)
                 per_row += 3 * size * size
-            if isinstance(settings, Extractor) or (step.inputs and settings.ancestors == "cached"):
+            if isinstance(settings, Extractor) or (step.inputs and settings.inherit and settings.ancestors == "cached"):
                 per_row += 4 * USUAL_WIDTH
         added[step.name] = rows * per_row
     return added

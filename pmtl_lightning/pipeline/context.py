@@ -15,6 +15,8 @@ from torch import Tensor
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.pixels import read_pixels, write_pixels
 from pmtl_lightning.catalog.prepared import Prepared
+from pmtl_lightning.catalog.survey import Row
+from pmtl_lightning.config import Trained
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
 from pmtl_lightning.evaluation.seen import digests_of, load_seen, save_seen
@@ -28,7 +30,7 @@ from pmtl_lightning.pipeline.pretrained import cached_weights
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
 from pmtl_lightning.progress import Progress
-from pmtl_lightning.taxonomy import Taxonomy
+from pmtl_lightning.taxonomy import Node, Taxonomy
 from pmtl_lightning.training.batches import Fetch
 from pmtl_lightning.training.callbacks import Journal
 from pmtl_lightning.training.folds import unseen_fits
@@ -93,12 +95,28 @@ class Context:
     def spans(self) -> dict[int, tuple[int, int]]:
         """The rows that this stage is fit on, each with the span of leaves that its label allows."""
         rows, depth, spans = self.prepared.on(self.step.fit_on), self.taxonomy.depth, self.taxonomy.spans
+        if self.shots:
+            rows = self._few(self.shots)
         labels = (
             (row, self.prepared.rows[row].label[:depth])
             for row, ok in zip(rows, self.readable(rows).tolist(), strict=True)
             if ok
         )
         return {row: spans[label] for row, label in labels if label in spans}
+
+    @property
+    def shots(self) -> int | None:
+        return self.step.settings.shots if isinstance(self.step.settings, Trained) else None
+
+    def _few(self, shots: int) -> list[int]:
+        """So many training rows of each leaf: the same ones for every level, and for every recipe."""
+        rows = self.prepared.on([splits.TRAIN])
+        random.Random(self.seed_of("shots")).shuffle(rows)
+        by_leaf: dict[Node, list[int]] = {leaf: [] for leaf in self.prepared.taxonomy.leaves}
+        for row, readable in zip(rows, self.readable(rows).tolist(), strict=True):
+            if readable and (label := self.prepared.rows[row].label) in by_leaf:
+                by_leaf[label].append(row)
+        return sorted(row for own in by_leaf.values() for row in own[:shots])
 
     @cached_property
     def targets(self) -> dict[int, int]:
@@ -115,7 +133,10 @@ class Context:
     @cached_property
     def unspent(self) -> list[int]:
         """The rows for which this stage's model has unseen scores, test rows among them."""
-        return [index for index, row in enumerate(self.prepared.rows) if row.side not in self.step.spent]
+        rows: Iterator[tuple[int, Row]] = enumerate(self.prepared.rows)
+        if self.shots:  # the training rows that it passed over are of no use to anyone
+            rows = ((index, row) for index, row in rows if row.side != splits.TRAIN or index in self.spans)
+        return [index for index, row in rows if row.side not in self.step.spent]
 
     def cache_entry(self, name: str) -> Path:
         """A folder in the cache, which stays there until this stage ends."""

@@ -1,50 +1,73 @@
 """A level stage: train one more level on its frozen ancestors, and store the chain so far as a model."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from statistics import fmean
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pmtl_lightning.catalog import splits
 from pmtl_lightning.config import Level
-from pmtl_lightning.model.chain import load_levels, new_level, save, score_pixels
+from pmtl_lightning.model.chain import load_levels, new_levels, save, score_pixels
 from pmtl_lightning.model.model import Manifest
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.networks.chain import Chain
-from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.pipeline.context import BATCH_ROWS, Context
 from pmtl_lightning.pipeline.features import features_of
 from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Schedule
+from pmtl_lightning.training.episodes import Episodes
 from pmtl_lightning.training.level import LevelModule
 
 
 def build(context: Context) -> Record:
     step, ranks, settings = context.step, context.ranks, cast(Level, context.step.settings)
-    # A row that stops at an inner node above this level has nothing to teach it.
     context.require(context.targets)
-    rows, targets = np.array(list(context.targets)), torch.tensor(list(context.targets.values()))
     chain = _chain(context, settings).to(ranks.device)
-    encoder = chain.last.encoder
-    say(f"{step.name}: {settings.encoder.name} at {encoder.size} px, {len(context.taxonomy.leaves):,} classes")
-    pixels = context.pixels(encoder.size)
-    ancestors = list(chain.levels())[:-1] if settings.ancestors == "cached" else []
-    cached = [features_of(context, ancestor.encoder, rows.tolist()) for ancestor in ancestors]
+    rows, paths = _taught(context, chain)
+    say(f"{step.name}: {settings.encoder.name} at {chain.encoder.size} px, {len(context.taxonomy.leaves):,} classes")
+    pixels = context.pixels(chain.encoder.size)
+    # Below one backbone for each parent, what a row inherits depends on the network that asks.
+    cacheable = settings.ancestors == "cached" and all(len(level) == 1 for level in chain.levels[:-1])
+    cached = [features_of(context, encoder, rows.tolist()) for encoder in chain.ancestors() if cacheable]
 
     def fetch(picks: np.ndarray) -> dict[str, Tensor]:
-        batch = {"pixels": torch.from_numpy(pixels[rows[picks]]), "targets": targets[picks]}
+        batch = {"pixels": torch.from_numpy(pixels[rows[picks]]), "paths": paths[picks]}
         if cached:
             batch["inherited"] = torch.stack([features.read(rows[picks]) for features in cached]).sum(0)
         return batch
 
-    def score(rows: Sequence[int]) -> Scores:
-        return Scores(score_pixels(chain, torch.from_numpy(pixels[list(rows)])), context.readable(rows))
+    schedule = Schedule.of(settings, context.seed, len(rows))
+    if settings.shots:
+        schedule = Episodes.over(settings, context.seed, paths[:, -1].numpy(), chain.levels[-1][0].parents.tolist())
+    module = LevelModule(chain, schedule)
+    impossible: dict[int, bool] = {}
 
-    module = LevelModule(chain, Schedule.of(settings, context.seed, len(rows)))
+    @lru_cache(maxsize=1)
+    def place_prototypes(steps_done: int) -> None:
+        batches = map(fetch, np.split(np.arange(len(rows)), range(BATCH_ROWS, len(rows), BATCH_ROWS)))
+        module.place_prototypes((batch["pixels"], batch["paths"]) for batch in batches)
+
+    def score(rows: Sequence[int]) -> Scores:
+        if settings.shots:
+            place_prototypes(module.steps_done)
+        output, readable = score_pixels(chain, torch.from_numpy(pixels[list(rows)])), context.readable(rows)
+        impossible.update(
+            (row, raw) for row, raw, ok in zip(rows, output.impossible.tolist(), readable, strict=True) if ok
+        )
+        return Scores(output.log_probs, readable)
+
     context.train(module, fetch, score)
+    score([])  # for the prototypes, even where this rank has no row to score
+    impossible.clear()
     context.report(score)
-    return ranks.on_first(lambda: context.store(save(chain, context.folder), encoder.hub_repository))
+    raw = _shares_by_side(context, ranks.gather(list(impossible.items())))
+    stored = ranks.on_first(lambda: context.store(save(chain, context.folder), chain.encoder.hub_repository))
+    return {**stored, "impossible_raw_paths": raw}
 
 
 def _chain(context: Context, settings: Level) -> Chain:
@@ -52,4 +75,22 @@ def _chain(context: Context, settings: Level) -> Chain:
     for parent in map(context.job.folder.stage, context.step.inputs):
         ancestors = load_levels(parent, Manifest.load(parent).scorer, context.taxonomy)
     torch.manual_seed(context.seed)
-    return Chain([*ancestors, new_level(settings, context.taxonomy, context.step.depth)])
+    return Chain([*ancestors, *new_levels(settings, context.taxonomy)])
+
+
+def _taught(context: Context, chain: Chain) -> tuple[np.ndarray, Tensor]:
+    """The rows whose label reaches a level that learns, and their classes at each level."""
+    depths, spans = range(1, context.taxonomy.depth + 1), torch.tensor(list(context.spans.values()))
+    classes = torch.tensor([context.taxonomy.ancestors_at(depth) for depth in depths]).T
+    first, last = classes[spans[:, 0]], classes[spans[:, 1] - 1]
+    paths = first.where(first == last, -1)
+    useful = paths[:, chain.first_learner] >= 0
+    return np.array(list(context.spans))[useful.numpy()], paths[useful]
+
+
+def _shares_by_side(context: Context, marks: list[tuple[int, bool]]) -> dict[str, float]:
+    sides = {"held-out": splits.HELD_OUT, "test": (splits.TEST,)}
+    found = {
+        name: [mark for row, mark in marks if context.prepared.rows[row].side in own] for name, own in sides.items()
+    }
+    return {name: fmean(own) for name, own in found.items() if own}

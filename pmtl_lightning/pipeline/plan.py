@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pmtl_lightning.catalog.sources import Sources
+from pmtl_lightning.catalog.splits import TEST
 from pmtl_lightning.catalog.survey import Survey, survey
 from pmtl_lightning.config import Columns, Extractor, Level, Prepare, Stage
 from pmtl_lightning.errors import InputError
@@ -46,7 +47,10 @@ def _defaults(settings: Stage) -> dict[str, Any]:
 class Planner:
     """`thorough` is for `run`, which needs the photos opened anyway. `plan` opens them only to compare."""
 
-    def __init__(self, job: Job, *, thorough: bool) -> None:
+    def __init__(self, job: Job, *, thorough: bool, like: "Planner | None" = None) -> None:
+        """`like` has planned on the same data and seed, which spares reading them again."""
+        if like:
+            self.catalog = like.catalog
         self.data, self.seed, self.folder = job.data, job.config.seed, job.folder
         self._runs = (self.folder, *job.lenders)
         self._thorough = thorough or any(run.finished("prepare") or run.unfinished("prepare") for run in self._runs)
@@ -77,6 +81,9 @@ class Planner:
         return {
             "digest": found.digest(),
             "rows": len(found.rows),
+            "split": digest([(row.number, row.side) for row in found.rows]),
+            "has_test_rows": any(row.side == TEST for row in found.rows),
+            "classes": [len({leaf[:depth] for leaf in found.taxonomy.leaves}) for depth in range(found.taxonomy.depth)],
             "depth": found.taxonomy.depth,
             "modalities": found.modalities(),
             "photos": sum(row.has("image") for row in found.rows),
@@ -109,7 +116,17 @@ class Planner:
         for step in reversed(graph.values()):
             if step.name in needed:
                 needed.update(step.parents)
+                self._check_backbones(step)
         return [step for step in graph.values() if step.name in needed]
+
+    def _check_backbones(self, step: Step) -> None:
+        if isinstance(step.settings, Level) and step.settings.backbones == "per-parent":
+            parents, limit = self.catalog["classes"][step.depth - 1], step.settings.max_backbones
+            if parents > limit:
+                raise InputError(
+                    f"{step.name} would train {parents:,} backbones, one for each parent, which is over the limit of "
+                    f"{limit:,} (stages.{step.name}.max_backbones)."
+                )
 
     def _unsuited(self, step: Step) -> InputError:
         needs, has = ("photos", "text") if "image" in step.reads else ("text", "photos")

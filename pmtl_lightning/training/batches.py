@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -26,6 +26,22 @@ def _order(seed: int, epoch: int, rows: int) -> np.ndarray:
 def network_seed(seed: int, step: int, rank: int) -> int:
     """The seed of dropout and of whatever else a network draws during a step."""
     return int(np.random.SeedSequence([seed, NETWORK, step, rank]).generate_state(1)[0])
+
+
+def share_of(count: int, rank: int, ranks: int) -> slice:
+    return slice(count * rank // ranks, count * (rank + 1) // ranks)
+
+
+class Part(NamedTuple):
+    """One rank's rows at one step. In an episode, the first `supports` of them make the prototypes.
+
+    DDP averages over ranks, whose parts differ in size when they do not divide the batch. `weight` makes up for that.
+    """
+
+    rows: np.ndarray
+    draws: np.ndarray
+    weight: float
+    supports: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,8 +67,13 @@ class Schedule:
             [_order(self.seed, int(epoch), self.rows)[places[epochs == epoch]] for epoch in np.unique(epochs)]
         )
 
-    def draws_at(self, step: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, AUGMENTATION, step]).random((self.batch_size, DRAWS), np.float32)
+    def draws_at(self, step: int, rows: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, AUGMENTATION, step]).random((rows, DRAWS), np.float32)
+
+    def part(self, step: int, rank: int, ranks: int) -> Part:
+        own = share_of(self.batch_size, rank, ranks)
+        rows = self.rows_at(step)[own]
+        return Part(rows, self.draws_at(step, self.batch_size)[own], len(rows) * ranks / self.batch_size)
 
 
 @dataclass(frozen=True)
@@ -61,8 +82,10 @@ class Batches(torch.utils.data.Dataset[dict[str, Tensor]]):
 
     schedule: Schedule
     fetch: Fetch
-    own: slice
+    rank: int
+    ranks: int
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
-        draws = torch.from_numpy(self.schedule.draws_at(step)[self.own])
-        return {**self.fetch(self.schedule.rows_at(step)[self.own]), "draws": draws}
+        part = self.schedule.part(step, self.rank, self.ranks)
+        extras = {name: torch.as_tensor(getattr(part, name)) for name in ("draws", "weight", "supports")}
+        return self.fetch(part.rows) | extras

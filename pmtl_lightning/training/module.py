@@ -32,6 +32,8 @@ def rate_factor(step: int, steps: int, settings: Trained) -> float:
 class StageModule(LightningModule):
     """A step depends only on the weights, the optimiser and `steps_done`, so those are all that a checkpoint holds."""
 
+    has_idle_weights = False  # some that a step may leave unused, which DDP has to look for
+
     def __init__(self, settings: Trained, schedule: Schedule) -> None:
         super().__init__()
         self.settings, self.schedule = settings, schedule
@@ -62,6 +64,4 @@ class StageModule(LightningModule):
         factor = rate_factor(self.steps_done, self.schedule.steps, self.settings)
         for group, (_, rate) in zip(self.trainer.optimizers[0].param_groups, self._groups(), strict=True):
             group["lr"] = rate * factor
-        # DDP averages over ranks, whose parts differ in size when they do not divide the batch.
-        share = len(batch["draws"]) * self.trainer.world_size / self.schedule.batch_size
-        return self.loss(batch) * share
+        return self.loss(batch) * batch["weight"]

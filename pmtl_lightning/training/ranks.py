@@ -16,6 +16,7 @@ from pmtl_lightning.config import Machine
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.placement import Placement
 from pmtl_lightning.training.alarm import Alarm, Report, print_failure
+from pmtl_lightning.training.batches import share_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,7 +48,7 @@ class Ranks:
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part. Nothing is padded, so no item is counted twice."""
-        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+        return items[share_of(len(items), self.rank, self.size)]
 
     def gather(self, part: list[T]) -> list[T]:
         """All ranks' parts in rank order, which undoes `share`."""

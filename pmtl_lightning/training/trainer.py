@@ -15,6 +15,7 @@ from pmtl_lightning.errors import InputError
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Batches, Fetch
 from pmtl_lightning.training.callbacks import Journal, KeepSigterm
+from pmtl_lightning.training.episodes import Episodes
 from pmtl_lightning.training.module import StageModule
 from pmtl_lightning.training.ranks import Ranks
 
@@ -59,7 +60,7 @@ class _Joined(LightningEnvironment):
 def fit(journal: Journal, fetch: Fetch, machine: Machine) -> None:
     """Train the journal's module to the end of its schedule, from where its checkpoint left it."""
     name, module, ranks, schedule = journal.name, journal.module, journal.ranks, journal.module.schedule
-    if schedule.batch_size < 2 * ranks.size:
+    if schedule.batch_size < 2 * ranks.size and not isinstance(schedule, Episodes):
         raise InputError(
             f"{name}: BatchNorm needs 2 rows on each of the {ranks.size} devices, and batch_size, which counts all "
             f"devices, is {schedule.batch_size}. Raise it to at least {2 * ranks.size}."
@@ -72,15 +73,15 @@ def fit(journal: Journal, fetch: Fetch, machine: Machine) -> None:
 
 def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine, ranks: Ranks) -> None:
     schedule = module.schedule
-    own = ranks.share(range(schedule.batch_size))
     on_gpu = ranks.device.type == "cuda"
     loader = DataLoader(
-        Batches(schedule, fetch, slice(own[0], own[-1] + 1)),
+        Batches(schedule, fetch, ranks.rank, ranks.size),
         batch_size=None,
         sampler=range(module.steps_done, schedule.steps),
         num_workers=GPU_LOADER_WORKERS * on_gpu,
         pin_memory=on_gpu,
     )
+    ddp = DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=module.has_idle_weights)
     for logger in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(logger).setLevel(logging.WARNING)
     with warnings.catch_warnings(), journal.progress:
@@ -90,7 +91,7 @@ def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine
             accelerator=ranks.device.type,
             devices=[ranks.device.index] if on_gpu else 1,
             num_nodes=ranks.size,
-            strategy=DDPStrategy(gradient_as_bucket_view=True) if ranks.size > 1 else "auto",
+            strategy=ddp if ranks.size > 1 else "auto",
             plugins=[_Joined(ranks)],
             precision=precision(machine, ranks.device),
             max_epochs=1,  # the loader holds every remaining step

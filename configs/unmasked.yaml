@@ -1,0 +1,3 @@
+# Trains the levels without logit masking. Decoding still follows the tree.
+every:
+  level: {masking: none}
