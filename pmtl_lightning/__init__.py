@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,29 @@ from typing import TYPE_CHECKING, Any
 from pmtl_lightning.errors import InputError
 
 if TYPE_CHECKING:
-    from pmtl_lightning.model.model import Model, Rows
+    from pmtl_lightning.catalog.rows import Rows
+    from pmtl_lightning.model.model import Model
     from pmtl_lightning.pipeline.compare import Comparison
     from pmtl_lightning.pipeline.run import RunResult
+    from pmtl_lightning.search.index import Index
 
-__all__ = ["InputError", "check", "compare", "evaluate", "init", "load", "plan", "predict", "run"]
+__all__ = [
+    "InputError",
+    "check",
+    "compare",
+    "evaluate",
+    "index",
+    "init",
+    "load",
+    "open_index",
+    "plan",
+    "predict",
+    "run",
+    "search",
+]
+
+# A subpackage's first import sets its name in this module. Done now, it cannot replace the verb `search` later.
+import_module(".search", __name__)
 
 StrPath = str | PathLike[str]
 
@@ -106,6 +125,44 @@ def predict(
     if isinstance(rows, str | PathLike) and Path(out).resolve() == Path(rows).resolve():
         raise InputError(f"The predictions would replace the table {rows}. Name another output file.")
     return inference.with_model(_path_or_model(model), devices, root, partial(inference.predict, rows, Path(out)))
+
+
+def index(
+    table: Rows,
+    out: StrPath,
+    *,
+    model: StrPath | None = None,
+    encoder: str | None = None,
+    bridge: Rows | None = None,
+    configs: Sequence[str | Path] = (),
+    settings: Mapping[str, Any] | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Build an index of a table, or bring one in line with it. Returns what it holds, and what was left out."""
+    from pmtl_lightning.model.folder import find_model
+    from pmtl_lightning.pipeline.job import Job
+
+    data, folder = Job.of(out=out, configs=configs, settings=settings).config.data, model and find_model(Path(model))
+    from pmtl_lightning.pipeline.indexing import Request, build_index
+
+    return build_index(Request(table, Path(out), folder or None, encoder, bridge, data, force))
+
+
+def open_index(path: StrPath, device: str | None = None) -> Index:
+    from pmtl_lightning.search.folder import read_manifest
+
+    read_manifest(Path(path))  # a wrong path is refused before torch loads
+    from pmtl_lightning.search.index import Index
+
+    return Index(path, device)
+
+
+def search(index: StrPath | Index, *, score: bool = False, sheet: StrPath | None = None, **query: Any) -> Any:
+    """A list with a `query` and its `hits` for each query, or with `score`, their metrics. See `Index.answer`."""
+    from pmtl_lightning.pipeline.searching import searched
+
+    found = searched(open_index(index) if isinstance(index, str | PathLike) else index, score, sheet, query)
+    return found if score else list(found)
 
 
 def _path_or_model(model: StrPath | Model) -> Path | Model:

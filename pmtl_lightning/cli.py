@@ -169,6 +169,59 @@ def predict(
     terminal.show_notes(notes)
 
 
+@app.command()
+def index(
+    table: Table,
+    out: Annotated[str, Option("--out", "-o", metavar="INDEX", help="The index's folder.")],
+    model: Annotated[Path | None, Option("--model", metavar="MODEL", help="Use its features, and its paths.")] = None,
+    encoder: Annotated[str | None, Option(metavar="NAME", help="A pretrained encoder. By default, SigLIP 2.")] = None,
+    bridge: Annotated[str | None, Option(metavar="TABLE", help="Titles with photos, for CBB-FE's method.")] = None,
+    configs: Configs = None,
+    sets: Sets = None,
+    force: Annotated[bool, Option("--force", help="Change the index's model or encoder.")] = False,
+) -> None:
+    """Index a table's products for search. Run again, it embeds only what is new or changed."""
+    terminal.show_index(
+        api.index(table, out, **_options(configs, sets, model=model, encoder=encoder, bridge=bridge, force=force)), out
+    )
+
+
+@app.command()
+def search(
+    index: Annotated[Path, Argument(help="A folder that `index` wrote.")],
+    text: Annotated[str | None, Option(metavar="T", help="A title.")] = None,
+    image: Annotated[Path | None, Option(metavar="FILE", help="A photo.")] = None,
+    id: Annotated[str | None, Option("--id", metavar="ID", help="A product of the index.")] = None,
+    queries: Annotated[str | None, Option(metavar="TABLE", help="A query on each row.")] = None,
+    by: Annotated[str | None, Option(metavar="text|image", help="Which part of each row is the query.")] = None,
+    under: Annotated[str | None, Option(metavar="PATH", help="Search only this subtree.")] = None,
+    k: Annotated[int, Option("-k", metavar="N", help="Hits for each query.")] = 10,
+    paths: Annotated[str | None, Option(metavar="likeliest|best|none", help="The model's paths to favour.")] = None,
+    method: Annotated[str | None, Option(metavar="dual|bridge", help="From a title to photos.")] = None,
+    neighbours: Annotated[int, Option(metavar="N", help="The bridge's nearest titles.")] = 3,
+    weighted: Annotated[bool, Option("--weighted/--plain", help="The bridge's mean.")] = True,
+    score: Annotated[bool, Option("--score", help="Print recall and NDCG in place of the hits.")] = False,
+    sheet: Annotated[Path | None, Option(metavar="FILE", help="Also write a contact sheet, as HTML.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each query.")] = False,
+) -> None:
+    """Find products from a title, a photo or an id."""
+    from pmtl_lightning.pipeline.searching import searched
+
+    query = {"text": text, "image": image, "id": id, "queries": queries, "by": by, "under": under, "k": k}
+    query |= {"paths": paths, "method": method, "neighbours": neighbours, "weighted": weighted}
+    opened = api.open_index(index)
+    found = searched(opened, score, sheet, query)
+    if score:
+        (_print_json if as_json else terminal.show_search_scores)(found)
+        return
+    for answer in found:
+        if as_json:
+            print(json.dumps(answer))
+        else:
+            rows = [opened.gallery.row_of[hit["id"]] for hit in answer["hits"]]
+            terminal.show_hits(answer, opened.gallery.column("title", rows))
+
+
 def _with_sets(words: list[str]) -> list[str]:
     """`--stages.level3.lr=0.001`, which is how a sweep's agent writes a parameter, as `--set`."""
     return [re.sub(r"^--(?=(seed|repeat|profile|\w+\.[\w.-]+)=)", "--set=", word) for word in words]

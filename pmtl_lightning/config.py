@@ -253,6 +253,17 @@ class Config(Settings):
     every: dict[str, dict[str, Any]] = {}
 
 
+class Search(Settings):
+    """The options of a search. With no `paths` or `method`, the index uses the best that it has."""
+
+    k: Annotated[int, Field(ge=1, le=10_000)] = 10
+    under: str | None = None
+    paths: Literal["likeliest", "best", "none"] | None = None
+    method: Literal["dual", "bridge"] | None = None
+    neighbours: Annotated[int, Field(ge=1, le=1000)] = 3
+    weighted: bool = True
+
+
 class Profiles(Settings):
     """A recipe's layers for each kind of machine."""
 

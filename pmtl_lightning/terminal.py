@@ -164,6 +164,41 @@ def show_metrics(metrics: Mapping[str, Any]) -> None:
     _show_gaps(metrics, "")
 
 
+def show_index(summary: Mapping[str, Any], folder: str) -> None:
+    held, kind = "photos" if summary["holds"] == "image" else "titles", "exact" if summary["exact"] else "approximate"
+    print(f"{printable(folder)} holds the {held} of {summary['products']:,} products, for {kind} search.")
+    print(f"{summary['embedded']:,} were embedded now, and {summary['removed']:,} removed.")
+    if count := summary["predicted_categories"]:
+        print(f"{count:,} have no category in the table, and got the model's.")
+    for why, count in summary["left_out"].items():
+        print(f"{count:,} rows left out, and listed in left_out.csv: {why}.")
+    if summary["holds"] == "image" and summary["titles_to_photos"] != "dual":
+        how = "uses CBB-FE's bridge" if summary["titles_to_photos"] else "is not possible"
+        print(f"Search by text {how}. For that, an index with no --model or --encoder is far better.")
+
+
+def show_hits(answer: Mapping[str, Any], titles: Sequence[str]) -> None:
+    print(printable(answer["query"]) + ("" if answer["hits"] else f": {answer.get('note', 'no hits')}"))
+    if answer["hits"]:
+        rows = (
+            (f"{hit['score']:.3f}", hit["id"], title, hit["category"])
+            for hit, title in zip(answer["hits"], titles, strict=True)
+        )
+        _table(["score", "id", "title", "category"], rows, right=[0])
+
+
+def show_search_scores(metrics: Mapping[str, Any]) -> None:
+    rows = (
+        [f"same {line['relevance']}", line["queries"], line["with_nothing_relevant"], line["k"]]
+        + [_percent(line[key]) for key in ("recall", "top_k_accuracy", "ndcg")]
+        for line in metrics["scores"]
+    )
+    header = ["relevant", "queries", "with none in the gallery", "k", "recall, %", "top-k accuracy, %", "NDCG, %"]
+    _table(header, rows, right=range(1, 7))
+    if count := metrics["unanswered"]:
+        print(f"{count:,} queries had nothing to search by, and count as misses.")
+
+
 def show_notes(notes: Mapping[str, int]) -> None:
     for note, count in notes.items():
         if note:

@@ -18,6 +18,7 @@ MAX_PHOTO_BYTES = 64 << 20
 MAX_PHOTO_PIXELS = 64_000_000
 # Pillow also opens formats that start other programs, such as EPS.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+THUMBNAIL_SIZE = 96
 WHITE = (255, 255, 255)
 NOTES = {
     "photo_missing": "photo missing",
@@ -90,6 +91,11 @@ def decode(encoded: bytes, size: int) -> tuple[np.ndarray, str]:
     top, left = (size - height) // 2, (size - width) // 2
     pixels[top : top + height, left : left + width] = np.asarray(image)
     return pixels, converted
+
+
+def as_jpeg(pixels: np.ndarray) -> bytes:
+    Image.fromarray(pixels).save(encoded := io.BytesIO(), "JPEG")
+    return encoded.getvalue()
 
 
 @dataclass(slots=True)

@@ -111,6 +111,7 @@ def open_products(path: Location, columns: Columns) -> Table:
 
 class ProductReader:
     """Streams a table's products. With `labels` off, the category, group and split columns are never looked at.
+    With None, they are read if they are there.
 
     In training (`strict`), a column that the config names must exist. A model that predicts makes do with what is
     there, and takes the standard column where the table lacks the mapped one. A URL is fetched only under `root`, or
@@ -118,7 +119,7 @@ class ProductReader:
     """
 
     def __init__(
-        self, table: Table, columns: Columns, *, labels: bool, strict: bool = False, root: str | None = None
+        self, table: Table, columns: Columns, *, labels: bool | None, strict: bool = False, root: str | None = None
     ) -> None:
         if (
             labels
@@ -136,8 +137,10 @@ class ProductReader:
         self.title = self._locate("title", columns.title)
         self.details = self._locate("text", *columns.text) + self._locate("description", columns.description)
         self.images = self._image_templates(columns.image)
-        self.category = self._locate("category", *columns.category) if labels else []
-        self.group = self._locate("group", columns.group) if labels else []
+        mapped = all(plain_name(name) in self.positions for name in columns.category)
+        labelled = (mapped or "category" in self.positions) if labels is None else labels
+        self.category = self._locate("category", *columns.category) if labelled else []
+        self.group = self._locate("group", columns.group) if labels is not False else []
         self.split = self._locate("split", columns.split) if labels else []
         found = {"id": self.id, "title": self.title, "description": self.details, "image": self.images}
         absent = [role for role in found if not found[role] and getattr(columns, role) == getattr(STANDARD, role)]

@@ -3,6 +3,8 @@
 import html
 import re
 
+import xxhash
+
 from pmtl_lightning.taxonomy import as_typed
 
 _CODE_OPENING = re.compile(r"<(script|style)\b[^<>]*>", re.IGNORECASE)
@@ -41,3 +43,8 @@ def clean(text: str) -> str:
 def as_sentence(title: str, details: str) -> str:
     """One text for an encoder. Many descriptions open with the title, which is then not said twice."""
     return details if details.startswith(title.rstrip(".…")) and details else f"{title} {details}".strip()
+
+
+def text_key(title: str, details: str) -> int:
+    """A digest of what a text encoder reads, or 0 for nothing."""
+    return xxhash.xxh3_64_intdigest(as_sentence(title, details).encode()) if title or details else 0

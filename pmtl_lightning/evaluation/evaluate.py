@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from pmtl_lightning.catalog.products import Product
+from pmtl_lightning.catalog.rows import Rows
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
 from pmtl_lightning.evaluation.seen import load_seen, were_seen
-from pmtl_lightning.model.model import Model, Rows, Spread
+from pmtl_lightning.model.model import Model, Spread
 from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch, Scores
 
 

@@ -65,19 +65,31 @@ def load_levels(folder: Path, description: dict[str, Any], taxonomy: Taxonomy) -
 @torch.no_grad()
 def score_pixels(chain: Chain, pixels: Tensor) -> ChainOutput:
     """In float32, so that a row's answer does not depend on its batch."""
-    nothing = ChainOutput(torch.zeros(0, len(chain.levels[-1][0].parents)), torch.zeros(0, dtype=torch.bool))
+    classes, width = len(chain.levels[-1][0].parents), chain.encoder.width
+    nothing = ChainOutput(torch.zeros(0, classes), torch.zeros(0, dtype=torch.bool), torch.zeros(0, width))
     parts = [nothing, *map(chain, chain.encoder.batches(pixels))]
     return ChainOutput(*(torch.cat([part.cpu() for part in own]) for own in zip(*parts, strict=True)))
 
 
-@dataclass
+@dataclass(eq=False)
 class ChainScorer:
     chain: Chain
     reads: frozenset[Modality] = frozenset({"image"})
 
+    def _run(self, batch: Batch) -> tuple[ChainOutput, Tensor]:
+        if self not in batch.features:
+            pixels, present = batch.pixels(self.chain.encoder.size)
+            batch.features[self] = score_pixels(self.chain, pixels), present
+        return batch.features[self]
+
+    def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The levels' summed features, which are zero where a row has no photo, and which rows have one."""
+        output, present = self._run(batch)
+        return torch.zeros(len(present), self.chain.encoder.width).index_put((present,), output.features), present
+
     def __call__(self, batch: Batch) -> Scores:
-        pixels, present = batch.pixels(self.chain.encoder.size)
-        return Scores.of(score_pixels(self.chain, pixels).log_probs, present)
+        output, present = self._run(batch)
+        return Scores.of(output.log_probs, present)
 
 
 def load(folder: Path, description: dict[str, Any], loader: Loader) -> ChainScorer:

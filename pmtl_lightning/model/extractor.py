@@ -11,6 +11,7 @@ from pmtl_lightning.catalog.text import as_sentence
 from pmtl_lightning.config import Extractor, Image, Modality, Text
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
 from pmtl_lightning.model.weights import load_with_encoder, save_with_encoder
+from pmtl_lightning.networks.encoder import has_bf16
 from pmtl_lightning.networks.extractor import ExtractorNetwork
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 
@@ -19,13 +20,21 @@ NAME = "extractor"
 
 class ExtractorScorer:
     def __init__(self, network: ExtractorNetwork) -> None:
-        self.network = network
+        self.network, self.autocast = network, False
         self.reads: frozenset[Modality] = frozenset(filter(None, [network.settings.reads]))
+
+    def use_bf16(self) -> None:
+        """From now on, where that is several times as quick. A row's features then move a little with its batch."""
+        encoder = self.network.encoder
+        if encoder.is_transformer and has_bf16(encoder.device) and not self.autocast:
+            encoder.network.bfloat16()
+            self.autocast = True
 
     def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's features, which are zero where it has nothing to read, and which rows have some."""
         if self not in batch.features:
-            batch.features[self] = self._embed(batch)
+            with torch.autocast(self.network.encoder.device.type, torch.bfloat16, enabled=self.autocast):
+                batch.features[self] = self._embed(batch)
         return batch.features[self]
 
     def _embed(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -1,18 +1,16 @@
 """A trained model, and the one way to predict with it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
-import numpy as np
 import torch
 
-from pmtl_lightning.catalog.products import Product, ProductReader, open_products
-from pmtl_lightning.catalog.storage import located
-from pmtl_lightning.catalog.tables import table_of_records
+from pmtl_lightning.catalog.products import Product
+from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.config import Columns, Data
 from pmtl_lightning.files import read_versioned, write_json
 from pmtl_lightning.model.decoding import best_paths
@@ -25,7 +23,6 @@ from pmtl_lightning.taxonomy import Taxonomy, show
 if TYPE_CHECKING:
     import pandas as pd
 
-Rows: TypeAlias = "str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]"
 Spread: TypeAlias = Callable[..., Iterable[Any]]
 R = TypeVar("R")
 
@@ -70,7 +67,8 @@ class Model:
         self.root = validate(Data, {"root": root or manifest.root}).root
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
-            self.scorer = Loader(self.folder, self.taxonomy, self.device).load(manifest.scorer)
+            self.scorer = (loader := Loader(self.folder, self.taxonomy, self.device)).load(manifest.scorer)
+        self.members = list(loader.loaded.values())
 
     @property
     def output_columns(self) -> dict[str, type]:
@@ -86,13 +84,8 @@ class Model:
         return pd.DataFrame(answers, columns=list(self.output_columns), index=index).astype({"confidence": float})
 
     def read(self, rows: Rows, *, labels: bool) -> Iterable[Product]:
-        if isinstance(rows, str | PathLike):
-            table = open_products(located(rows), self.columns)
-        elif records := _records(rows):
-            table = table_of_records(records)
-        else:
+        if not (reader := read_rows(rows, self.columns, labels=labels, root=self.root)):
             return []
-        reader = ProductReader(table, self.columns, labels=labels, root=self.root)
         offered = {"image": reader.images, "text": reader.title or (not self.titles and reader.details)}
         if isinstance(rows, str | PathLike) and not any(offered[modality] for modality in self.scorer.reads):
             raise reader.lacks(
@@ -139,17 +132,3 @@ def _batches(products: Iterable[Product]) -> Iterator[list[Product]]:
     while some := list(islice(remaining, size)):
         yield some
         size = min(2 * size, BATCH_ROWS)
-
-
-def _records(rows: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> list[Mapping[str, Any]]:
-    import pandas as pd
-
-    if isinstance(rows, pd.DataFrame):
-        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    records = list(rows)
-    if not all(isinstance(record, Mapping) for record in records):
-        raise TypeError("Rows are a DataFrame, a table's path, or a list of dicts such as [{'image': 'shoe.jpg'}].")
-    # pandas holds a list in a cell as an array.
-    return [
-        {key: cell.tolist() if isinstance(cell, np.ndarray) else cell for key, cell in row.items()} for row in records
-    ]

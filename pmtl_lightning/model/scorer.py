@@ -14,6 +14,7 @@ from torch import Tensor
 from pmtl_lightning.catalog.images import Decoded, first_readable
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.storage import Remote
+from pmtl_lightning.catalog.text import text_key
 from pmtl_lightning.config import Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.model.folder import MEMBERS
@@ -55,7 +56,7 @@ class Batch:
     def __init__(self, products: Sequence[Product]) -> None:
         self.products = products
         self.photos: list[Decoded] = []
-        self.features: dict[object, tuple[Tensor, Tensor]] = {}  # by extractor, for models that share one
+        self.features: dict[object, tuple[Any, Tensor]] = {}  # by member, for models that share one
 
     @cached_property
     def texts(self) -> list[tuple[str, str]]:
@@ -73,6 +74,12 @@ class Batch:
         squares = [photo.pixels for photo in self.photos if photo.pixels is not None]
         stacked = np.stack(squares) if squares else np.zeros((0, size, size, 3), np.uint8)
         return torch.from_numpy(stacked), torch.tensor([photo.pixels is not None for photo in self.photos])
+
+    def keys(self, modality: Modality) -> list[int]:
+        """A digest of each row's text, or of its photo once that is decoded. It is 0 for none."""
+        return (
+            [photo.digest for photo in self.photos] if modality == "image" else [text_key(*own) for own in self.texts]
+        )
 
     def note(self, row: int, reads: Collection[Modality], titles: bool) -> str:
         """Why the row was degraded or not scored. `titles` says whether the model learnt from titles."""

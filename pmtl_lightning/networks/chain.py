@@ -17,6 +17,7 @@ class ChainOutput(NamedTuple):
 
     log_probs: Tensor
     impossible: Tensor
+    features: Tensor  # what the last level's first head read
 
 
 class Chain(nn.Module):
@@ -98,7 +99,7 @@ class Chain(nn.Module):
             log_probs = first.extend(log_probs, logits.gather(1, owners.expand(len(images), 1, -1))[:, 0])
             best = logits[rows, raw * (len(level) > 1)].argmax(1)
             raw, impossible, above = best, impossible | (first.parents[best] != raw), level
-        return ChainOutput(log_probs, impossible)
+        return ChainOutput(log_probs, impossible, features[0])
 
 
 def _owner(level: Sequence[LevelHead], class_index: int) -> int:

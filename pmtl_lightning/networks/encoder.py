@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from pmtl_lightning import config
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.files import digest
 
 
 class Encoder(nn.Module):
@@ -27,6 +29,14 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def cache_name(self) -> str:
+        """Stands for the weights as they are now, and for the settings that shape the features."""
+        state = xxhash.xxh3_128(digest(self.settings.model_dump(exclude={"pretrained", "weights"})).encode())
+        for tensor in self.state_dict().values():
+            state.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return f"features-{state.hexdigest()}"
+
     @contextmanager
     def in_bf16(self) -> Iterator[None]:
         """For inference. Autocast alone casts a transformer's weights again for each batch, at half the speed."""
@@ -42,6 +52,13 @@ class Encoder(nn.Module):
     def save_preprocessing(self, folder: Path) -> None:
         """Write what a transformer needs beside its weights."""
         raise NotImplementedError
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated bf16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def first_line(error: Exception) -> str:

@@ -15,8 +15,9 @@ from pmtl_lightning.networks.extractor import ExtractorNetwork, PrototypeHead
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
 from pmtl_lightning.pipeline.context import Context
-from pmtl_lightning.pipeline.features import Features, features_of
+from pmtl_lightning.pipeline.features import features_of
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.shards import Features
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.flat import ExtractorModule

@@ -4,20 +4,18 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from pmtl_lightning.catalog.pixels import decoded_photos
 from pmtl_lightning.catalog.survey import Row
-from pmtl_lightning.catalog.text import as_sentence
-from pmtl_lightning.files import digest, replacing
+from pmtl_lightning.catalog.text import as_sentence, text_key
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
 from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.pipeline.shards import Features, write_shard
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.training.trainer import precision
 
@@ -26,40 +24,17 @@ PHOTOS_AT_ONCE = 128
 SHARD_ROWS = 65_536
 
 
-class Features:
-    """Memory-mapped shards of (key, features). A shard is written whole and never changed, so writers need no lock."""
-
-    def __init__(self, folder: Path, keys: np.ndarray, width: int) -> None:
-        """`keys` has a digest of each prepared row's content, or 0 where it has none."""
-        self.width = width
-        self.shards = [np.load(path, mmap_mode="r") for path in sorted(folder.glob("*.npy"))]
-        self.places = np.full((len(keys), 2), -1)
-        for shard, records in enumerate(self.shards):
-            order = np.argsort(stored := np.array(records["key"]))
-            places = order[np.searchsorted(stored, keys, sorter=order).clip(max=len(order) - 1)]
-            found = stored[places] == keys
-            self.places[found, 0], self.places[found, 1] = shard, places[found]
-
-    def present(self, rows: Sequence[int] | np.ndarray) -> Tensor:
-        return torch.from_numpy(self.places[np.asarray(rows, int), 0] >= 0)
-
-    def read(self, rows: Sequence[int] | np.ndarray) -> Tensor:
-        """Zeros where a row has no features."""
-        shards, places = self.places[np.asarray(rows, int)].T
-        features = np.zeros((len(rows), self.width), np.float32)
-        for shard in np.unique(shards[shards >= 0]):
-            features[shards == shard] = self.shards[shard]["features"][places[shards == shard]]
-        return torch.from_numpy(features)
-
-
 def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, wanted: Sequence[int]) -> Features:
     """Every rank calls this. What an interrupted run had computed is kept."""
     rows, ranks = context.prepared.rows, context.ranks
-    keys = np.array([row.photo if isinstance(encoder, PooledEncoder) else _text_key(row) for row in rows], np.uint64)
-    folder = context.cache_entry(f"features-{_identity(encoder)}")
+    keys = np.array(
+        [row.photo if isinstance(encoder, PooledEncoder) else text_key(row.title, row.details) for row in rows],
+        np.uint64,
+    )
+    folder = context.cache_entry(encoder.cache_name)
 
     def missing() -> list[int]:
-        present = Features(folder, keys, encoder.width).present(wanted).tolist()
+        present = Features([folder], keys, encoder.width).present(wanted).tolist()
         last = {keys[row]: row for row, cached in zip(wanted, present, strict=True) if keys[row] and not cached}
         context.job.cache.make_room(len(last) * (8 + 4 * encoder.width), f"The features of {context.step.name}")
         return sorted(last.values())
@@ -77,26 +52,15 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
             progress.advance(len(features))
             count = sum(map(len, held))
             if done + count == len(own) or count >= SHARD_ROWS or time.monotonic() - saved > machine.checkpoint_seconds:
-                _write_shard(folder, keys[own[done : done + count]], torch.cat(held).numpy())
+                write_shard(folder, keys[own[done : done + count]], torch.cat(held).numpy())
                 done, saved, held = done + count, time.monotonic(), []
     ranks.gather([])  # wait for the other ranks' shards
     if todo:
         context.tracker.log({"features/rows_per_second": len(todo) / (time.monotonic() - progress.started)})
-    found = Features(folder, keys, encoder.width)
+    found = Features([folder], keys, encoder.width)
     if not found.present(todo).all():
         raise OSError(f"Features that another rank wrote are not in {folder}. Run the command again.")
     return found
-
-
-def _text_key(row: Row) -> int:
-    return xxhash.xxh3_64_intdigest(as_sentence(row.title, row.details).encode()) if row.has("text") else 0
-
-
-def _identity(encoder: PooledEncoder | SentenceEncoder) -> str:
-    state = xxhash.xxh3_128(digest(encoder.settings.model_dump(exclude={"pretrained", "weights"})).encode())
-    for tensor in encoder.state_dict().values():
-        state.update(tensor.cpu().contiguous().numpy())
-    return state.hexdigest()
 
 
 def _embedded(context: Context, encoder: PooledEncoder | SentenceEncoder, rows: Sequence[Row]) -> Iterator[Tensor]:
@@ -107,10 +71,3 @@ def _embedded(context: Context, encoder: PooledEncoder | SentenceEncoder, rows: 
         photos = decoded_photos(context.job.data, rows, encoder.size)
         while squares := list(islice(photos, PHOTOS_AT_ONCE)):
             yield encoder.embed(torch.from_numpy(np.stack(squares)))
-
-
-def _write_shard(folder: Path, keys: np.ndarray, features: np.ndarray) -> None:
-    records = np.empty(len(keys), [("key", np.uint64), ("features", np.float32, features.shape[1:])])
-    records["key"], records["features"] = keys, features
-    with replacing(folder / f"{xxhash.xxh3_64_hexdigest(keys.tobytes())}.npy") as draft, draft.open("wb") as file:
-        np.save(file, records)

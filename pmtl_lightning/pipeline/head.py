@@ -13,9 +13,10 @@ from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import save_weights
 from pmtl_lightning.networks.joint_head import JointHead
 from pmtl_lightning.pipeline.context import Context
-from pmtl_lightning.pipeline.features import Features, features_of
+from pmtl_lightning.pipeline.features import features_of
 from pmtl_lightning.pipeline.members import described_inputs, encoders_of, store_with_members
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.shards import Features
 from pmtl_lightning.training.folds import FULL, unseen_scores
 from pmtl_lightning.training.joint_head import fit_joint_heads
 from pmtl_lightning.training.trainer import precision

@@ -13,7 +13,8 @@ from pmtl_lightning.pipeline.launch import on_ranks
 from pmtl_lightning.recipes import validate
 
 if TYPE_CHECKING:
-    from pmtl_lightning.model.model import Model, Rows
+    from pmtl_lightning.catalog.rows import Rows
+    from pmtl_lightning.model.model import Model
     from pmtl_lightning.training.ranks import Ranks
 
 T = TypeVar("T")

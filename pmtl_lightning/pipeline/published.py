@@ -17,7 +17,6 @@ from pmtl_lightning.taxonomy import Taxonomy, show
 from pmtl_lightning.training.tracking import Tracker, sweep_trial, tracked_run
 
 MOST_MISTAKES = 100
-THUMBNAIL_SIZE = 128
 
 
 @contextmanager
@@ -110,6 +109,7 @@ def _mistakes(job: Job, folder: Path) -> list[dict[str, Any]]:
     """The held-out rows that the model was surest of and got wrong."""
     import wandb
 
+    from pmtl_lightning.catalog.images import THUMBNAIL_SIZE
     from pmtl_lightning.catalog.pixels import decoded_photos
     from pmtl_lightning.catalog.prepared import Prepared
     from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from pmtl_lightning.config import Machine
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.networks.encoder import has_bf16
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Batches, Fetch
 from pmtl_lightning.training.callbacks import Journal, KeepSigterm
@@ -23,14 +24,9 @@ GPU_LOADER_WORKERS = 2
 
 
 def precision(machine: Machine, device: torch.device) -> Literal["32-true", "bf16-mixed"]:
-    """Mixed precision where the hardware has bf16. Emulated bf16 is slower than float32."""
     if machine.precision != "auto":
         return machine.precision
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return "bf16-mixed" if native else "32-true"
+    return "bf16-mixed" if has_bf16(device) else "32-true"
 
 
 class _Joined(LightningEnvironment):

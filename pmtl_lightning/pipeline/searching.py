@@ -1,0 +1,26 @@
+"""`search`: hits as they come, or their metrics, with a contact sheet on the way."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pmtl_lightning.errors import InputError
+
+if TYPE_CHECKING:
+    from pmtl_lightning.search.index import Index
+
+
+def searched(index: "Index", score: bool, sheet: str | PathLike[str] | None, query: Mapping[str, Any]) -> Any:
+    from pmtl_lightning.search import scoring
+    from pmtl_lightning.search.sheet import with_sheet
+
+    if sheet and Path(sheet).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Cannot write {sheet}: name a file that ends in .html.")
+    if score and query.get("queries") is None:
+        raise InputError("--score goes with --queries.")
+    answers = index.answer(**query)
+    if sheet:
+        answers = replace(answers, stream=with_sheet(index, answers, Path(sheet)))
+    return scoring.score(index, answers) if score else map(index.described, answers.stream)

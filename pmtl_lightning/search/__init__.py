@@ -1,0 +1,1 @@
+"""Similar products: an index of a catalog, and queries by photo, title or id."""

@@ -1,0 +1,171 @@
+"""The nearest unit vectors within a slice of rows: exact for small slices, and by FAISS's inverted lists for large.
+
+Rows are sorted by category, so a subtree is a slice. FAISS's GPU indexes ignore filters, and a slice needs none.
+"""
+
+import math
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from pmtl_lightning.progress import say, tracked
+
+Span = tuple[int, int]
+
+VECTORS_FILE, LISTS_FILE, LAYOUT_FILE = "vectors.npy", "lists.faiss", "lists.npz"
+EXACT_UP_TO = 50_000
+ROWS_AT_ONCE = 32_768
+SAMPLES_PER_LIST = 32
+# The scan is made long enough to reach this share of the ten nearest neighbours of a sample of the rows.
+RECALL, SAMPLE_QUERIES, SHORTEST_SCAN = 0.985, 400, 500
+GPU_MOST_HITS, GPU_FEWEST_QUERIES = 2048, 16  # FAISS's limit; fewer queries would not repay copying the slice
+
+
+class Found(NamedTuple):
+    """For each query, cosines from the highest down, and their rows. Nothing is padded."""
+
+    scores: np.ndarray
+    rows: np.ndarray
+
+
+@cache
+def _gpu() -> Any:
+    import faiss
+
+    return faiss.StandardGpuResources() if faiss.get_num_gpus() else None
+
+
+def exact(queries: np.ndarray, vectors: np.ndarray, k: int, *, gpu: bool = True) -> Found:
+    import faiss
+
+    if gpu and _suits_the_gpu(queries, k):
+        return Found(*faiss.knn_gpu(_gpu(), queries, np.asarray(vectors), k, metric=faiss.METRIC_INNER_PRODUCT))
+    return Found(*faiss.knn(queries, vectors, k, metric=faiss.METRIC_INNER_PRODUCT))
+
+
+def _suits_the_gpu(queries: np.ndarray, k: int) -> bool:
+    return len(queries) >= GPU_FEWEST_QUERIES and k <= GPU_MOST_HITS and _gpu() is not None
+
+
+class Vectors:
+    """`all` is memory-mapped. `gpu` may be turned off."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.all, self.gpu = folder, np.load(folder / VECTORS_FILE, mmap_mode="r"), True
+        self.lists: _Lists | None = _Lists(folder) if (folder / LISTS_FILE).exists() else None
+
+    @classmethod
+    def finish(cls, folder: Path, before: "Vectors | None" = None) -> Self:
+        """Make searchable the `VECTORS_FILE` in a folder. `before` is an earlier version of the same gallery."""
+        vectors = np.load(folder / VECTORS_FILE, mmap_mode="r")
+        if len(vectors) > EXACT_UP_TO:
+            alike = before and before.lists and 0.5 < len(vectors) / len(before.all) < 2
+            _write_lists(folder, vectors, before.lists.centroids if before and before.lists and alike else None)
+        return cls(folder)
+
+    def nearest(self, queries: np.ndarray, k: int, span: Span | None = None, effort: int = 1) -> Found:
+        """`effort` lengthens the scan, for queries that are unlike the rows."""
+        start, end = span or (0, len(self.all))
+        k, queries = min(k, end - start), np.ascontiguousarray(queries, np.float32)
+        if not k or not len(queries):
+            return Found(np.zeros((len(queries), k), np.float32), np.zeros((len(queries), k), np.int64))
+        scan = max(self.lists.scan * effort, 8 * k) if self.lists else 0
+        if not self.lists or end - start <= 2 * scan or (self.gpu and _suits_the_gpu(queries, k)):
+            scores, rows = exact(queries, self.all[start:end], k, gpu=self.gpu)
+            return Found(scores, rows + start)
+        import faiss
+
+        # The lists hold a byte for each dimension. Their best few are scored again on the vectors themselves.
+        rows = self.lists.candidates(queries, 2 * k + 4, (start, end), scan)
+        scores, pointer = np.empty(rows.shape, np.float32), faiss.swig_ptr
+        faiss.fvec_inner_products_by_idx(
+            pointer(scores), pointer(queries), pointer(self.all), pointer(rows), queries.shape[1], *rows.shape
+        )
+        best = np.argsort(-scores, 1, kind="stable")[:, :k]
+        return Found(np.take_along_axis(scores, best, 1), np.take_along_axis(rows, best, 1))
+
+
+class _Lists:
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / LISTS_FILE
+        with np.load(folder / LAYOUT_FILE) as layout:
+            self.centroids, self.list_of_row, self.scan = (
+                layout["centroids"],
+                layout["list_of_row"],
+                int(layout["scan"]),
+            )
+        self.latest: tuple[Span, np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    @cached_property
+    def index(self) -> Any:
+        import faiss
+
+        return faiss.read_index(str(self.file))
+
+    def _within(self, span: Span) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The lists that hold rows of the span, their centroids, and how many each holds."""
+        if not (latest := self.latest) or latest[0] != span:
+            sizes = np.bincount(self.list_of_row[slice(*span)])
+            held = np.flatnonzero(sizes)
+            latest = self.latest = (span, held, self.centroids[held], sizes[held])
+        return latest[1:]
+
+    def candidates(self, queries: np.ndarray, count: int, span: Span, scan: int) -> np.ndarray:
+        """From the nearest lists that hold rows of the span, as many as it takes to see `scan` of those rows."""
+        import faiss
+
+        held, centroids, sizes = self._within(span)
+        probes = min(len(held), math.ceil(2 * scan / sizes.mean()))
+        while True:
+            cosines, order = exact(queries, centroids, probes, gpu=False)
+            seen = sizes[order].cumsum(1)
+            if seen[:, -1].min() >= scan:
+                break
+            probes = min(len(held), 2 * probes)
+        lists = np.where(seen - sizes[order] < scan, held[order], -1)
+        selector = faiss.IDSelectorRange(*span, True)  # rows rise within each list, so FAISS can bisect
+        options = faiss.SearchParametersIVF(sel=selector, nprobe=probes)
+        scores, rows = np.empty((len(queries), count), np.float32), np.empty((len(queries), count), np.int64)
+        arrays = map(faiss.swig_ptr, (lists, cosines, scores, rows))
+        self.index.search_preassigned_c(len(queries), faiss.swig_ptr(queries), count, *arrays, False, options)
+        return rows
+
+
+def _write_lists(folder: Path, vectors: np.ndarray, centroids: np.ndarray | None) -> None:
+    import faiss
+    from faiss.contrib.ivf_tools import add_preassigned
+
+    rows, width = vectors.shape
+    count = round(4 * math.sqrt(rows))
+    sample = vectors[np.sort(np.random.default_rng(0).permutation(rows)[: SAMPLES_PER_LIST * count])]
+    if centroids is None:
+        say(f"Clustering {rows:,} vectors into {count:,} lists")
+        clusters = faiss.Kmeans(width, count, niter=8, spherical=True, min_points_per_centroid=1, gpu=bool(_gpu()))
+        clusters.train(sample)
+        centroids = clusters.centroids
+    coarse = faiss.IndexFlatIP(width)
+    coarse.add(centroids)
+    bytes_each, metric = faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT
+    index = faiss.IndexIVFScalarQuantizer(coarse, width, len(centroids), bytes_each, metric, False)
+    index.train(sample)
+    del sample
+    list_of_row = np.empty(rows, np.int32)
+    for start in tracked(starts := range(0, rows, ROWS_AT_ONCE), "Filling the lists", len(starts), "blocks"):
+        block = np.asarray(vectors[start : start + ROWS_AT_ONCE])
+        list_of_row[start : start + len(block)] = nearest = exact(block, centroids, 1).rows[:, 0]
+        add_preassigned(index, block, nearest)
+    faiss.write_index(index, str(folder / LISTS_FILE))
+    scan = _scan_length(vectors, centroids, list_of_row)
+    np.savez(folder / LAYOUT_FILE, centroids=centroids, list_of_row=list_of_row, scan=scan)
+
+
+def _scan_length(vectors: np.ndarray, centroids: np.ndarray, list_of_row: np.ndarray) -> int:
+    queries = vectors[np.random.default_rng(1).choice(len(vectors), SAMPLE_QUERIES)]
+    neighbours = exact(queries, vectors, 11).rows[:, 1:]  # the first is the row itself
+    order = np.argsort(-queries @ centroids.T, 1)
+    sizes = np.bincount(list_of_row, minlength=len(centroids))[order]
+    seen_before = np.take_along_axis(sizes.cumsum(1) - sizes, order.argsort(1), 1)
+    needed = np.take_along_axis(seen_before, list_of_row[neighbours], 1)
+    return max(SHORTEST_SCAN, int(np.quantile(needed, RECALL)) + 1)
