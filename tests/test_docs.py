@@ -25,7 +25,16 @@ def test_the_readmes_commands_work(tmp_path):
     Path("test.csv").write_bytes(Path("new.csv").read_bytes())
     lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["pmtl-stage"]]
-    assert {words[0] for words in commands} == {"init", "check", "compare", "run", "evaluate", "predict"}
+    assert {words[0] for words in commands} == {
+        "init",
+        "check",
+        "compare",
+        "index",
+        "search",
+        "run",
+        "evaluate",
+        "predict",
+    }
     for words in commands:
         result = CliRunner().invoke(app, words + ["-c", "tiny"] * (words[0] in ("run", "compare")))
         assert result.exit_code == 0, (words, result.exception)
@@ -35,6 +44,12 @@ def test_the_python_example_works():
     names = {}
     exec(blocks("docs/evaluation.md", "python")[0], names)
     assert len(names["answers"]) == names["metrics"]["rows"] == 240
+
+
+def test_the_search_example_works():
+    names = {}
+    exec(blocks("docs/search.md", "python")[0], names)
+    assert (len(names["hits"]), len(list(names["for_a_database"]))) == (3, 240)
 
 
 def keys(settings):

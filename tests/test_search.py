@@ -42,7 +42,11 @@ def ids(answer):
 def test_hits_equal_brute_force_with_no_filter_in_a_subtree_and_on_the_predicted_path(chain_index, trained, rows):
     vectors, category = np.array(chain_index.vectors, float), {row["id"]: row["category"] for row in rows}
     predicted = load(trained).predict(rows[:9])["category"]
-    for options, allowed in [({"paths": "none"}, [""] * 9), ({"paths": "none", "under": "garden>RED"}, ["Garden > Red"] * 9), ({"paths": "best"}, predicted)]:  # fmt: skip
+    for options, allowed in [
+        ({"paths": "none"}, [""] * 9),
+        ({"paths": "none", "under": "garden>RED"}, ["Garden > Red"] * 9),
+        ({"paths": "best"}, predicted),
+    ]:
         answers = chain_index.search(queries=rows[:9], by="image", k=7, **options)
         for row, answer, prefix in zip(rows, answers, allowed, strict=False):
             distances = np.linalg.norm(vectors - vectors[chain_index.ids.index(row["id"])], axis=1)
