@@ -142,10 +142,13 @@ def index(
     from pmtl_lightning.model.folder import find_model
     from pmtl_lightning.pipeline.job import Job
 
-    data, folder = Job.of(out=out, configs=configs, settings=settings).config.data, model and find_model(Path(model))
+    data, folder = (
+        Job.of(out=out, configs=configs, settings=settings).config.data,
+        find_model(Path(model)) if model else None,
+    )
     from pmtl_lightning.pipeline.indexing import Request, build_index
 
-    return build_index(Request(table, Path(out), folder or None, encoder, bridge, data, force))
+    return build_index(Request(table, Path(out), folder, encoder, bridge, data, force))
 
 
 def open_index(path: StrPath, device: str | None = None) -> Index:

@@ -3,4 +3,10 @@ extends: [default]
 outputs: [fe-image]
 
 stages:
-  fe-image: {shots: 15}
+  fe-image: {shots: 15, shrinkage: 1}  # so few rows say little of the spread within a leaf
+
+profiles:
+  cpu-large:
+    stages:
+      fe-image:
+        encoder: {size: 224}

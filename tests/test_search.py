@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
 import pmtl_lightning
 from pmtl_lightning import InputError, index, load, open_index, run, search
 from pmtl_lightning.pipeline import embedding
+from pmtl_lightning.search import encoders
 from pmtl_lightning.search.encoders import Encoders
 
 
@@ -173,7 +174,7 @@ def test_a_catalog_with_no_photos_is_searched_by_its_titles(fusion, rows):
 
 def test_the_dual_encoder_scores_as_siglip_does_and_needs_no_model_or_titles(rows, monkeypatch):
     monkeypatch.setattr("pmtl_lightning.model.extractor.has_bf16", lambda device: False)
-    monkeypatch.setattr("pmtl_lightning.search.encoders.has_bf16", lambda device: False)
+    monkeypatch.setattr(encoders, "has_bf16", lambda device: False)
     words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1, "red": 2, "plate": 3}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>").save_pretrained("siglip")

@@ -3,7 +3,6 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from fractions import Fraction
 
 from pmtl_lightning.taxonomy import Node
 
@@ -67,14 +66,20 @@ def deal(rows: Sequence[int], labels: Sequence[Node], clusters: Sequence[int], h
 def with_test_rows(
     labels: Sequence[Node], clusters: Sequence[int], given: Sequence[str], share: float, seed: int
 ) -> list[str]:
-    """`given`, with a share of each label's open rows marked as test. `deal` starts at the last hand, which trains."""
+    """`given`, with a share of each label's open rows marked as test, in whole clusters. Each label keeps a row."""
     taken = {clusters[row] for row, side in enumerate(given) if side}
-    tested, hands = Fraction(share).limit_denominator(100).as_integer_ratio()
-    hand_of = deal([row for row, cluster in enumerate(clusters) if cluster not in taken], labels, clusters, hands, seed)
-    # Spread over the hands, so that a label with few rows gets its share too.
-    test_hands = {hand for hand in range(hands) if -hand * tested // hands != -(hand + 1) * tested // hands}
-    test_hands -= {hands - 1}
-    return [TEST if hand_of.get(row) in test_hands else side for row, side in enumerate(given)]
+    piles: dict[int, Counter[Node]] = defaultdict(Counter)
+    for label, cluster in zip(labels, clusters, strict=True):
+        if cluster not in taken:
+            piles[cluster][label] += 1
+    sizes = Counter(label for pile in piles.values() for label in pile.elements())
+    room = {label: min(round(share * size), size - 1) for label, size in sizes.items()}
+    tested = set()
+    for cluster in random.Random(seed).sample(list(piles), len(piles)):
+        if all(count <= room[label] for label, count in piles[cluster].items()):
+            tested.add(cluster)
+            room.update((label, room[label] - count) for label, count in piles[cluster].items())
+    return [TEST if cluster in tested else side for cluster, side in zip(clusters, given, strict=True)]
 
 
 def split_rows(

@@ -4,7 +4,7 @@ import shutil
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from pmtl_lightning.model.chain import ChainScorer
 from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.model import Model
 from pmtl_lightning.model.scorer import Batch, Loader
-from pmtl_lightning.networks.encoder import has_bf16, load_transformer, loading, quiet_transformers
+from pmtl_lightning.networks.encoder import has_bf16, loading, quiet_transformers
 from pmtl_lightning.networks.extractor import ExtractorNetwork
 from pmtl_lightning.progress import say
 from pmtl_lightning.taxonomy import Taxonomy
@@ -68,22 +68,27 @@ class Encoders:
     def ensure(self, modality: Modality, name: str | None = None) -> None:
         if self.offers(modality) and not name:
             return
-        local: dict[str, Any] = {"weights": Path(name).absolute()} if name and Path(name).is_dir() else {}
+        local: dict[str, Any] = {}
+        if name and Path(name).is_dir():
+            name, local = str(Path(name).absolute()), {"weights": Path(name).absolute()}
         settings: Extractor = Image(encoder=ImageEncoder(name=name or DUAL_ENCODER, **local))
         if modality == "text":
             settings = Text(encoder=TextEncoder(name=name, **local) if name else TextEncoder())
         say(f"Indexing {'photos' if modality == 'image' else 'titles'} with {settings.encoder.name}")
         (self.folder / modality).mkdir(exist_ok=True)
         with torch.random.fork_rng(devices=[]):
-            self.own[modality] = ExtractorScorer(ExtractorNetwork(settings, leaves=0)).save(self.folder / modality)
+            self.own[modality] = ExtractorScorer(ExtractorNetwork(settings, leaves=1)).save(self.folder / modality)
         write_json(self.folder / DESCRIPTION_FILE, self.own)
 
     def _add_text_tower(self, name: str) -> None:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, SiglipTextModel
 
         settings = TextEncoder(name=name)
         with loading(settings), quiet_transformers():
-            tower, tokenizer = load_transformer(settings, "text_config"), AutoTokenizer.from_pretrained(name)
+            tower, report = cast(Any, SiglipTextModel.from_pretrained(name, output_loading_info=True))
+            if report["missing_keys"]:
+                raise InputError(f"{name} lacks the weights of its text tower.")
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             tower.bfloat16().save_pretrained(self.folder / TOWER)  # most of it is a vocabulary of 256,000
             tokenizer.save_pretrained(self.folder / TOWER)
 
@@ -106,7 +111,7 @@ class Encoders:
         if modality not in self._sources:
             source = None if modality in self.own else _of_model(self.model, modality)
             if not source:
-                loader = Loader(self.folder, Taxonomy([]), self.device)
+                loader = Loader(self.folder, Taxonomy([("unused",)]), self.device)
                 with torch.random.fork_rng(devices=[]):
                     source = extractor.load(self.folder / modality, self.own[modality], loader)
             self._sources[modality] = source
@@ -126,11 +131,13 @@ class Encoders:
 
     @cached_property
     def _text_tower(self) -> tuple[Any, Any]:
-        from transformers import AutoModel, AutoTokenizer
+        from transformers import AutoTokenizer, SiglipTextModel
 
         dtype, folder = torch.bfloat16 if has_bf16(self.device) else torch.float32, self.folder / TOWER
         with loading(TextEncoder(name="of this index", weights=folder)), quiet_transformers():
-            return AutoModel.from_pretrained(folder, dtype=dtype).to(self.device), AutoTokenizer.from_pretrained(folder)
+            return SiglipTextModel.from_pretrained(folder, dtype=dtype).to(self.device), AutoTokenizer.from_pretrained(
+                folder
+            )
 
     @torch.no_grad()
     def embed_as_photos(self, titles: list[str]) -> np.ndarray:

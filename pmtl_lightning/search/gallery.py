@@ -64,7 +64,7 @@ class Gallery:
             np.lib.format.write_array_header_1_0(file, header)
             for start in range(0, len(order), ROWS_AT_ONCE):
                 file.write(np.ascontiguousarray(read(order[start : start + ROWS_AT_ONCE]), "<f4").data)
-        Vectors.finish(folder, before and before.vectors)
+        Vectors.finish(folder, before.vectors if before else None)
         return cls(folder)
 
     def __len__(self) -> int:

@@ -71,6 +71,7 @@ class Vectors:
         k, queries = min(k, end - start), np.ascontiguousarray(queries, np.float32)
         if not k or not len(queries):
             return Found(np.zeros((len(queries), k), np.float32), np.zeros((len(queries), k), np.int64))
+        effort *= 1 if end - start == len(self.all) else 2  # a query from outside a subtree is unlike its rows
         scan = max(self.lists.scan * effort, 8 * k) if self.lists else 0
         if not self.lists or end - start <= 2 * scan or (self.gpu and _suits_the_gpu(queries, k)):
             scores, rows = exact(queries, self.all[start:end], k, gpu=self.gpu)
@@ -80,7 +81,7 @@ class Vectors:
         # The lists hold a byte for each dimension. Their best few are scored again on the vectors themselves.
         rows = self.lists.candidates(queries, 2 * k + 4, (start, end), scan)
         scores, pointer = np.empty(rows.shape, np.float32), faiss.swig_ptr
-        faiss.fvec_inner_products_by_idx(
+        faiss.fvec_inner_products_by_idx(  # type: ignore[attr-defined]
             pointer(scores), pointer(queries), pointer(self.all), pointer(rows), queries.shape[1], *rows.shape
         )
         best = np.argsort(-scores, 1, kind="stable")[:, :k]
@@ -126,7 +127,8 @@ class _Lists:
             probes = min(len(held), 2 * probes)
         lists = np.where(seen - sizes[order] < scan, held[order], -1)
         selector = faiss.IDSelectorRange(*span, True)  # rows rise within each list, so FAISS can bisect
-        options = faiss.SearchParametersIVF(sel=selector, nprobe=probes)
+        options = faiss.SearchParametersIVF()
+        options.sel, options.nprobe = selector, probes
         scores, rows = np.empty((len(queries), count), np.float32), np.empty((len(queries), count), np.int64)
         arrays = map(faiss.swig_ptr, (lists, cosines, scores, rows))
         self.index.search_preassigned_c(len(queries), faiss.swig_ptr(queries), count, *arrays, False, options)
@@ -144,7 +146,7 @@ def _write_lists(folder: Path, vectors: np.ndarray, centroids: np.ndarray | None
         say(f"Clustering {rows:,} vectors into {count:,} lists")
         clusters = faiss.Kmeans(width, count, niter=8, spherical=True, min_points_per_centroid=1, gpu=bool(_gpu()))
         clusters.train(sample)
-        centroids = clusters.centroids
+        centroids = np.asarray(clusters.centroids)
     coarse = faiss.IndexFlatIP(width)
     coarse.add(centroids)
     bytes_each, metric = faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT
