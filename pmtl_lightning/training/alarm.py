@@ -94,8 +94,12 @@ class Alarm:
                 os.kill(os.getpid(), signal.SIGTERM)  # so that it closes its W&B run and removes its drafts
             with suppress(RuntimeError):
                 self.store.add(HEARD, 1)
-                while self.store.add(HEARD, 0) < self.place.size and time.monotonic() < deadline:
+                # The store goes with the first rank, so that one stays until all have heard.
+                while (
+                    not self.place.rank and self.store.add(HEARD, 0) < self.place.size and time.monotonic() < deadline
+                ):
                     time.sleep(POLL_SECONDS)
+            time.sleep(3 * POLL_SECONDS)  # a launcher kills the rest once one has ended, and they have yet to report
             self.unwound.wait(max(0, deadline - time.monotonic()))
         finally:
             os._exit(status)
