@@ -10,7 +10,7 @@ from pmtl_lightning.search.vectors import Found, Span, Vectors
 Hits = list[tuple[int, float]]  # rows and their scores, best first
 
 # A path's log-probability counts this much beside the cosine. A path under the floor counts as if it were at it.
-PATH_WEIGHT = 0.02
+PATH_WEIGHT = 0.1
 PATH_FLOOR = 0.01
 TINY = 1e-3  # about what float32 cosines can tell of a distance near zero
 
