@@ -14,7 +14,7 @@ def built(table: Path, out: Path, **options):
     started = time.monotonic()
     summary = index(table, out, **options)
     print(
-        f"{out.name}: {summary['products']:,} products, {summary['embedded']:,} embedded, {time.monotonic() - started:.0f} s"
+        f"{out.name}: {summary['embedded']:,} of {summary['products']:,} embedded, {time.monotonic() - started:.0f} s"
     )
     return open_index(out)
 

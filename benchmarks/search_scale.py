@@ -56,7 +56,7 @@ def main(taxonomy_file: Path, out: Path, rows: int) -> None:
     started = time.perf_counter()
     vectors = Vectors.finish(out)
     print(f"{rows:,} vectors, built in {time.perf_counter() - started:.0f} s")
-    vectors.gpu, asked = False, chance.choice(leaves, QUERIES)
+    vectors.gpu, asked = None, chance.choice(leaves, QUERIES)
     queries = drawn(centres[asked], chance)
 
     def exact(some: np.ndarray, k: int, span: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:

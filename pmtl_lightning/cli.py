@@ -178,7 +178,7 @@ def index(
     bridge: Annotated[str | None, Option(metavar="TABLE", help="Titles with photos, for CBB-FE's method.")] = None,
     configs: Configs = None,
     sets: Sets = None,
-    force: Annotated[bool, Option("--force", help="Change the index's model or encoder.")] = False,
+    force: Annotated[bool, Option("--force", help="Allow another encoder, or the loss of most products.")] = False,
 ) -> None:
     """Index a table's products for search. Run again, it embeds only what is new or changed."""
     terminal.show_index(
@@ -202,13 +202,27 @@ def search(
     weighted: Annotated[bool, Option("--weighted/--plain", help="The bridge's mean.")] = True,
     score: Annotated[bool, Option("--score", help="Print recall and NDCG in place of the hits.")] = False,
     sheet: Annotated[Path | None, Option(metavar="FILE", help="Also write a contact sheet, as HTML.")] = None,
+    configs: Configs = None,
+    sets: Sets = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each query.")] = False,
 ) -> None:
     """Find products from a title, a photo or an id."""
+    from pmtl_lightning.config import Columns
+    from pmtl_lightning.pipeline.job import Job
     from pmtl_lightning.pipeline.searching import searched
 
-    query = {"text": text, "image": image, "id": id, "queries": queries, "by": by, "under": under, "k": k}
+    query: dict[str, Any] = {
+        "text": text,
+        "image": image,
+        "id": id,
+        "queries": queries,
+        "by": by,
+        "under": under,
+        "k": k,
+    }
     query |= {"paths": paths, "method": method, "neighbours": neighbours, "weighted": weighted}
+    if queries and (columns := Job.of(**_options(configs, sets)).config.data.columns) != Columns():
+        query["columns"] = columns
     opened = api.open_index(index)
     found = searched(opened, score, sheet, query)
     if score:

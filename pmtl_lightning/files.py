@@ -24,8 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")  # process ids repeat from node to node
     try:
         yield draft
-        with draft.open("rb" if os.name == "posix" else "rb+") as written:
-            os.fsync(written.fileno())
+        _flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -63,6 +62,17 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
                     "are whole. Free some space, and run the same command again."
                 ) from error
         raise
+
+
+def flush_tree(folder: Path) -> None:
+    """Before a marker or a manifest points at these files, since a power cut could keep it and lose them."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        _flush(file)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb" if os.name == "posix" else "rb+") as written:
+        os.fsync(written.fileno())
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -172,7 +172,11 @@ def show_index(summary: Mapping[str, Any], folder: str) -> None:
         print(f"{count:,} have no category in the table, and got the model's.")
     for why, count in summary["left_out"].items():
         print(f"{count:,} rows left out, and listed in left_out.csv: {why}.")
-    if summary["holds"] == "image" and summary["titles_to_photos"] != "dual":
+    for detail in summary["unmapped"]:
+        print(f"A column was not read: {printable(detail)}. `pmtl-stage init` maps it.")
+    if summary["photos_not_fetched"]:
+        print("The photos are URLs, which are fetched only under data.root.")
+    if summary["holds"] == "image" and "dual" not in summary["titles_to_photos"]:
         how = "uses CBB-FE's bridge" if summary["titles_to_photos"] else "is not possible"
         print(f"Search by text {how}. For that, an index with no --model or --encoder is far better.")
 

@@ -1,6 +1,7 @@
 """Indexes and queries, through the verbs."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
 import pmtl_lightning
 from pmtl_lightning import InputError, index, load, open_index, run, search
 from pmtl_lightning.pipeline import embedding
-from pmtl_lightning.search import encoders
+from pmtl_lightning.search import encoders, vectors
 from pmtl_lightning.search.encoders import Encoders
 
 
@@ -41,7 +42,7 @@ def ids(answer):
 
 
 def test_hits_equal_brute_force_with_no_filter_in_a_subtree_and_on_the_predicted_path(chain_index, trained, rows):
-    vectors, category = np.array(chain_index.vectors, float), {row["id"]: row["category"] for row in rows}
+    stored, category = np.array(chain_index.vectors, float), {row["id"]: row["category"] for row in rows}
     predicted = load(trained).predict(rows[:9])["category"]
     for options, allowed in [
         ({"paths": "none"}, [""] * 9),
@@ -50,7 +51,7 @@ def test_hits_equal_brute_force_with_no_filter_in_a_subtree_and_on_the_predicted
     ]:
         answers = chain_index.search(queries=rows[:9], by="image", k=7, **options)
         for row, answer, prefix in zip(rows, answers, allowed, strict=False):
-            distances = np.linalg.norm(vectors - vectors[chain_index.ids.index(row["id"])], axis=1)
+            distances = np.linalg.norm(stored - stored[chain_index.ids.index(row["id"])], axis=1)
             scores = {own: 1 - distance**2 / 2 for own, distance in zip(chain_index.ids, distances, strict=True)}
             best = sorted(
                 score for own, score in scores.items() if own != row["id"] and category[own].startswith(prefix)
@@ -122,13 +123,17 @@ def test_an_interrupted_build_goes_on_and_the_old_index_answers_meanwhile(traine
     assert index(rows, "index")["embedded"] == 240 - 20 - embedding.ROWS_AT_ONCE
 
 
-def test_the_wrong_encoder_a_wrong_folder_of_photos_and_repeated_ids_leave_the_index_as_it_was(trained, rows):
-    index(rows[:20], "index", model=trained)
+def test_the_wrong_encoder_a_wrong_folder_of_photos_and_repeated_ids_leave_the_index_as_it_was(trained, fusion, rows):
+    index(rows[:20], "index", model=fusion)
     for table, options, message in [
         (rows, {"model": trained.folder / "level2"}, "another model or encoder"),
         ([{**row, "image": "none.png"} for row in rows], {}, "240 of 240 rows fail"),
-        ([{"id": "1", "title": "a"}], {}, "holds photos"),
-        (rows[:3] * 2, {}, "3 ids are on several rows"),
+        ([{"id": "1", "title": "a", "category": "A"}], {}, "holds photos"),
+        (rows[:3] * 2, {}, "Lines 1 and 4 have the id 'P001'"),
+        (rows[15:], {}, "remove 15 of the 20"),
+        ([{**row, "id": ""} for row in rows], {}, "240 rows: no id"),
+        ([{"sku": row["id"], "image": row["image"]} for row in rows], {}, "data.columns.id=NAME"),
+        (rows, {"bridge": [{**row, "image": "none.png"} for row in rows]}, "240 of 240 rows fail"),
     ]:
         with pytest.raises(InputError, match=message):
             index(table, "index", **options)
@@ -151,7 +156,7 @@ def test_rows_with_no_category_get_the_models_and_rows_with_no_photo_are_listed(
 def test_the_bridge_leads_from_titles_to_photos_of_a_gallery_with_no_titles(fusion, rows):
     gallery = [{**row, "title": "", "description": ""} for row in rows[:40]]
     summary = index(gallery, "index", model=fusion, bridge=rows[40:])
-    assert (summary["titles_to_photos"], summary["embedded"]) == ("bridge", 0)  # the run's cache had the photos
+    assert (summary["titles_to_photos"], summary["embedded"]) == (["bridge"], 0)  # the run's cache had the photos
     for weighted in (True, False):
         scores = search("index", queries=rows[:40], by="text", k=1, weighted=weighted, score=True)["scores"]
         assert {line["relevance"]: line["top_k_accuracy"] > 0.7 for line in scores} == {"id": False, "leaf": True}
@@ -204,6 +209,35 @@ def test_row_numbers_are_not_taken_for_ids_that_match(trained, rows):
     assert (ids(other)[0], "2" in ids(same)) == ("1", False)
 
 
+def test_scoring_without_ids_does_not_count_a_querys_own_photo(trained, rows):
+    index([{**row, "group": row["id"]} for row in rows[:8]], "index", model=trained)
+    queries = [{"image": row["image"], "group": row["id"]} for row in rows[3:8]]
+    (line,) = search("index", queries=queries, by="image", k=1, score=True)["scores"]
+    assert (line["with_nothing_relevant"], line["top_k_accuracy"]) == (5, 0)
+
+
+def test_a_large_index_answers_through_an_update_and_force_mends_a_damaged_one(trained, rows, monkeypatch):
+    monkeypatch.setattr(vectors, "EXACT_UP_TO", 100)
+    monkeypatch.setattr(vectors, "SHORTEST_SCAN", 1)
+    assert not index(rows, "index", model=trained)["exact"]
+    opened = open_index("index")
+    index(rows[1:], "index")
+    assert ids(opened.search(image=rows[0]["image"], paths="none", k=1)[0]) == ["P001"]
+    os.truncate(next(Path("index").glob("*/lists.faiss")), 100)
+    with pytest.raises(InputError, match=r"damaged.*--force"):
+        index(rows, "index")
+    assert index(rows, "index", force=True)["embedded"] == 240
+
+
+@pytest.mark.gpu
+def test_an_index_built_on_a_gpu_gives_the_cpus_hits(trained, rows, monkeypatch):
+    monkeypatch.setattr(vectors, "EXACT_UP_TO", 100)
+    index(rows, "index", model=trained)
+    on_gpu, on_cpu = (open_index("index", device).search(queries=rows, by="image") for device in ("cuda", "cpu"))
+    scores = [[[hit["score"] for hit in answer["hits"]] for answer in own] for own in (on_gpu, on_cpu)]
+    np.testing.assert_allclose(*scores, atol=0.002)
+
+
 def test_scores_by_item_count_the_other_photos_of_it_and_a_query_with_no_photo_misses(trained, rows):
     gallery = [{**row, "id": row["id"] + copy, "group": row["id"]} for row in rows[:8] for copy in "ab"]
     index(gallery, "index", model=trained)
@@ -239,6 +273,7 @@ def test_the_commands_print_a_line_for_each_query_and_a_sheet_in_which_text_stay
         ({"id": "P001", "k": 0}, "k cannot be 0"),
         ({"id": "P001", "under": "Garden > Redd"}, "Did you mean 'Garden > Red'"),
         ({"image": "none.png"}, "photo missing"),
+        ({"image": "a.png", "by": "photo"}, "goes with"),
         ({"text": "plate"}, "no bridge"),
         ({"queries": [{"title": "a"}], "by": "image"}, "no column 'image'"),
     ],

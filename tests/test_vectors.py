@@ -1,10 +1,13 @@
 """Nearest vectors, rankings and retrieval metrics, on random vectors."""
 
+import resource
+
 import numpy as np
 import pytest
 from sklearn.metrics import ndcg_score
 from sklearn.preprocessing import normalize
 
+from pmtl_lightning.pipeline.shards import Features, write_shard
 from pmtl_lightning.search import ranking, vectors
 from pmtl_lightning.search.scoring import figures
 
@@ -26,7 +29,7 @@ def stored(folder, rows):
 def test_a_large_gallery_finds_nearly_the_exact_hits_and_only_within_the_span(span, tmp_path, monkeypatch):
     monkeypatch.setattr(vectors, "EXACT_UP_TO", 1000)
     gallery, queries = stored(tmp_path, 20_000), clustered(100, seed=1)
-    gallery.gpu = False
+    gallery.gpu = None
     assert gallery.lists.scan < 2000
     found, cosines = gallery.nearest(queries, 12, span), queries @ gallery.all.T
     expected = np.argsort(-cosines[:, slice(*span)])[:, :12] + span[0]
@@ -69,7 +72,27 @@ def test_ndcg_agrees_with_scikit_learn(seed):
 def test_a_gpu_finds_the_cpus_hits(k, span, tmp_path):
     gallery, queries = stored(tmp_path, 5000), clustered(64, seed=1)
     assert vectors._gpu() is not None
-    on_gpu, gallery.gpu = gallery.nearest(queries, k, span), False
+    on_gpu, gallery.gpu = gallery.nearest(queries, k, span), None
     on_cpu = gallery.nearest(queries, k, span)
     np.testing.assert_allclose(on_gpu.scores, on_cpu.scores, atol=1e-4)
     assert (on_gpu.rows == on_cpu.rows).mean() > 0.99  # near ties may swap
+
+
+def test_repeated_vectors_do_not_shorten_the_scan(tmp_path, monkeypatch):
+    monkeypatch.setattr(vectors, "EXACT_UP_TO", 1000)
+    monkeypatch.setattr(vectors, "SHORTEST_SCAN", 1)
+    np.save(tmp_path / vectors.VECTORS_FILE, clustered(1500).repeat(12, 0))
+    gallery, queries = vectors.Vectors.finish(tmp_path), clustered(200, seed=1)
+    assert np.isclose(gallery.nearest(queries, 1).scores[:, 0], (queries @ gallery.all.T).max(1)).mean() > 0.95
+
+
+def test_more_shards_than_a_process_may_have_open_files_are_read(tmp_path):
+    limits, keys = resource.getrlimit(resource.RLIMIT_NOFILE), np.arange(1, 801, dtype=np.uint64)
+    for pair in keys[::-1].reshape(-1, 2):
+        write_shard(tmp_path, pair, pair[:, None].astype("f4"))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (350, limits[1]))
+    try:
+        read = Features([tmp_path], np.append(keys, np.uint64(999)), 1).read(range(801))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert read[:, 0].tolist() == [*keys, 0]

@@ -93,6 +93,10 @@ def decode(encoded: bytes, size: int) -> tuple[np.ndarray, str]:
     return pixels, converted
 
 
+def photo_key(encoded: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(encoded)
+
+
 def as_jpeg(pixels: np.ndarray) -> bytes:
     Image.fromarray(pixels).save(encoded := io.BytesIO(), "JPEG")
     return encoded.getvalue()
@@ -123,5 +127,5 @@ def first_readable(photos: Sequence[Photo], size: int) -> Decoded:
         except PhotoError as error:
             failures.append((error.args[0], photo if isinstance(photo, str) else "bytes in the table"))
         else:
-            return Decoded(pixels, xxhash.xxh3_64_intdigest(encoded), converted, failures)
+            return Decoded(pixels, photo_key(encoded), converted, failures)
     return Decoded(failures=failures)

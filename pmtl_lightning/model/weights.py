@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+from zipfile import BadZipFile
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -23,7 +24,7 @@ BACKBONE = "encoder.network."
 def reading_stored(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, SafetensorError, RuntimeError, KeyError, ValueError) as error:
+    except (OSError, EOFError, SafetensorError, RuntimeError, KeyError, ValueError, BadZipFile) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from error
 
 

@@ -1,8 +1,8 @@
 """One gallery of an index, from a table. Only what no earlier gallery, cut-off build or run's cache has is embedded."""
 
 import time
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -11,17 +11,19 @@ import numpy as np
 import xxhash
 from torch.nn import functional as F
 
-from pmtl_lightning.catalog.images import THUMBNAIL_SIZE, as_jpeg
+from pmtl_lightning.catalog.images import THUMBNAIL_SIZE, PhotoError, as_jpeg, first_readable, photo_key, read_photo
 from pmtl_lightning.catalog.products import Product
+from pmtl_lightning.catalog.text import text_key
 from pmtl_lightning.config import Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.model.extractor import ExtractorScorer
-from pmtl_lightning.model.scorer import Batch
+from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch
 from pmtl_lightning.pipeline.shards import Features, write_shard
 from pmtl_lightning.progress import Progress, tracked
 from pmtl_lightning.search.encoders import Encoders
 from pmtl_lightning.search.gallery import THUMBNAILS_FILE, Gallery, Item
 from pmtl_lightning.taxonomy import Node
+from pmtl_lightning.threads import in_threads
 
 ROWS_AT_ONCE = 128
 SECONDS_BETWEEN_SHARDS = 30
@@ -38,6 +40,7 @@ def _batches(products: Iterable[Product]) -> Iterator[Batch]:
 class GalleryBuilder:
     """`pending` keeps the work of a build that is cut off. `caches` are those of runs."""
 
+    folder: Path
     encoders: Encoders
     modality: Modality
     products: Iterable[Product]
@@ -47,14 +50,16 @@ class GalleryBuilder:
     categorises: bool = False
     only: Collection[str] | None = None
     embedded: int = 0
+    items: list[Item] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # the items' places in the table
     left_out: list[tuple[int, str, str]] = field(default_factory=list)  # line, id, why
 
-    def build(self, folder: Path) -> Gallery:
-        folder.mkdir()
-        numbers, items = self._survey(folder / THUMBNAILS_FILE)
+    def build(self) -> Gallery:
+        """After `survey`."""
+        numbers, items = self.numbers, self.items
         width, keys = self.encoders.width(self.modality), np.array([item.key for item in items], np.uint64)
-        old = self.before.column("key") if self.before else []
-        old_rows = np.array([*map({key: row for row, key in enumerate(old)}.get, keys.tolist(), [-1] * len(keys))], int)
+        row_of = self.before.row_of_key if self.before else {}
+        old_rows = np.array([row_of.get(item.key, -1) for item in items], int)
         shards = [self.pending / self.modality, *self._lent()]
         lacking = (old_rows < 0) & ~Features(shards, keys, width).present(range(len(keys))).numpy()
         categories = self._known_categories(items)
@@ -75,7 +80,7 @@ class GalleryBuilder:
                 vectors[rows >= 0] = self.before.vectors.all[rows[rows >= 0]]
             return vectors
 
-        return Gallery.write(folder, items, width, read, self.before)
+        return Gallery.write(self.folder, items, width, read, self.before)
 
     def _lent(self) -> list[Path]:
         source = self.encoders.source(self.modality)
@@ -83,34 +88,41 @@ class GalleryBuilder:
             return []
         return [cache / source.network.encoder.cache_name for cache in self.caches]
 
-    def _survey(self, thumbnails: Path) -> tuple[list[int], list[Item]]:
-        """The rows that can be indexed, with their places in the table."""
-        model = self.encoders.model
-        numbers, items, number = [], [], -1
-        with thumbnails.open("wb") as file:
-            for batch in _batches(tracked(self.products, "Reading the table")):
-                if self.modality == "image":
-                    batch.pixels(THUMBNAIL_SIZE)
-                for row, (product, key) in enumerate(zip(batch.products, batch.keys(self.modality), strict=True)):
-                    number += 1
-                    if not (key and product.id):
-                        why = "no id" if key else batch.note(row, [self.modality], titles=False)
-                        self.left_out.append((product.line, product.id, why))
-                    elif self.only is None or product.id in self.only:
-                        pixels, start = batch.photos[row].pixels if batch.photos else None, file.tell()
-                        thumbnail = (start, file.write(b"" if pixels is None else as_jpeg(pixels)))
-                        content = xxhash.xxh3_64_intdigest(repr((key, batch.texts[row])).encode())
-                        label = model.taxonomy.respell(product.label) if model else product.label
-                        predicted = bool(self.categorises and model and not label)
-                        title = batch.texts[row][0][:LONGEST_TITLE]
-                        items.append(Item(product.id, title, product.group, label, predicted, key, content, thumbnail))
-                        numbers.append(number)
-        if repeated := [own for own, count in Counter(item.id for item in items).items() if count > 1]:
-            raise InputError(
-                f"{len(repeated):,} ids are on several rows, among them: {', '.join(repeated[:5])}. "
-                "Give each row its own id."
-            )
-        return numbers, items
+    def survey(self) -> None:
+        """Find the rows that can be indexed, and store their thumbnails."""
+        model, lines = self.encoders.model, dict[str, int]()
+        looked = in_threads(self._look_at, self.products, remote=bool(getattr(self.products, "root", None)))
+        self.folder.mkdir()
+        with (self.folder / THUMBNAILS_FILE).open("wb") as file:
+            for number, (product, key, thumbnail, why) in enumerate(tracked(looked, "Reading the table")):
+                if product.id and (first := lines.setdefault(product.id, product.line)) != product.line:
+                    raise InputError(
+                        f"Lines {first} and {product.line} have the id '{product.id}'. Give each row its own."
+                    )
+                if not (key and product.id):
+                    self.left_out.append((product.line, product.id, "no id" if key else why))
+                elif self.only is None or product.id in self.only:
+                    texts, stored = product.texts(), (file.tell(), file.write(thumbnail))
+                    content = xxhash.xxh3_64_intdigest(repr((key, texts)).encode())
+                    label = model.taxonomy.respell(product.label) if model else product.label
+                    predicted, title = bool(self.categorises and model and not label), texts[0][:LONGEST_TITLE]
+                    self.items.append(Item(product.id, title, product.group, label, predicted, key, content, stored))
+                    self.numbers.append(number)
+
+    def _look_at(self, product: Product) -> tuple[Product, int, bytes, str]:
+        """With its key, its thumbnail, and why it has no key. A photo that the index has is not decoded again."""
+        if product.malformed:
+            return product, 0, b"", MALFORMED_NOTE
+        if self.modality == "text":
+            return product, text_key(*product.texts()), b"", "no title"
+        photos = product.photos
+        if self.before and photos:
+            with suppress(PhotoError):
+                photos = (encoded := read_photo(photos[0]), *photos[1:])
+                if (row := self.before.row_of_key.get(key := photo_key(encoded))) is not None:
+                    return product, key, self.before.thumbnail(row), ""
+        decoded = first_readable(photos, THUMBNAIL_SIZE)
+        return product, decoded.digest, b"" if decoded.pixels is None else as_jpeg(decoded.pixels), decoded.note
 
     def _known_categories(self, items: Sequence[Item]) -> dict[int, Node]:
         """The model's answers so far, by the content that it read."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import link_or_copy, locked, read_versioned, write_json
+from pmtl_lightning.files import flush_tree, link_or_copy, locked, read_versioned, write_json
 from pmtl_lightning.model.folder import RUN_FILE, RUN_FORMAT, UNFINISHED_SUFFIXES
 
 Record = dict[str, Any]
@@ -86,6 +86,7 @@ class RunFolder:
 
     def finish(self, name: str, marker: Record) -> None:
         folder, partial, replaced = self.stage(name), self.partial(name), self.path / (name + REPLACED)
+        flush_tree(partial)
         write_json(partial / DONE_FILE, {"format": RUN_FORMAT, **marker})
         if folder.exists():
             shutil.rmtree(replaced, ignore_errors=True)

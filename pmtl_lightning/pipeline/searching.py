@@ -20,7 +20,7 @@ def searched(index: "Index", score: bool, sheet: str | PathLike[str] | None, que
         raise InputError(f"Cannot write {sheet}: name a file that ends in .html.")
     if score and query.get("queries") is None:
         raise InputError("--score goes with --queries.")
-    answers = index.answer(**query)
+    answers = index.answer(**query, strict=score)
     if sheet:
         answers = replace(answers, stream=with_sheet(index, answers, Path(sheet)))
     return scoring.score(index, answers) if score else map(index.described, answers.stream)

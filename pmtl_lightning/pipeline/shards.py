@@ -1,6 +1,7 @@
 """Vectors on disk, found by a digest of what they were made from."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from pmtl_lightning.files import replacing
 
+MOST_OPEN = 128  # each map holds a file descriptor, and a process often has only 1,024
+
 
 class Features:
     """Memory-mapped shards of (key, features). A shard is written whole and never changed, so writers need no lock."""
@@ -17,13 +20,16 @@ class Features:
     def __init__(self, folders: Sequence[Path], keys: np.ndarray, width: int) -> None:
         """`keys` has a digest of each row's content, or 0 where it has none."""
         self.width = width
-        self.shards = [np.load(path, mmap_mode="r") for folder in folders for path in sorted(folder.glob("*.npy"))]
+        self.files = [path for folder in folders for path in sorted(folder.glob("*.npy"))]
+        self.shard = lru_cache(MOST_OPEN)(lambda number, files=self.files: np.load(files[number], mmap_mode="r"))
         self.places = np.full((len(keys), 2), -1)
-        for shard, records in enumerate(self.shards):
-            order = np.argsort(stored := np.array(records["key"]))
-            places = order[np.searchsorted(stored, keys, sorter=order).clip(max=len(order) - 1)]
-            found = stored[places] == keys
-            self.places[found, 0], self.places[found, 1] = shard, places[found]
+        if self.files:
+            parts = [np.array(self.shard(number)["key"]) for number in range(len(self.files))]
+            stored, starts = np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+            order = np.argsort(stored, kind="stable")
+            places = order[np.searchsorted(stored[order], keys).clip(max=len(order) - 1)]
+            shards, found = np.searchsorted(starts, places, "right") - 1, stored[places] == keys
+            self.places[found] = np.stack([shards, places - starts[shards]], 1)[found]
 
     def present(self, rows: Sequence[int] | np.ndarray) -> Tensor:
         return torch.from_numpy(self.places[np.asarray(rows, int), 0] >= 0)
@@ -33,7 +39,7 @@ class Features:
         shards, places = self.places[np.asarray(rows, int)].T
         features = np.zeros((len(rows), self.width), np.float32)
         for shard in np.unique(shards[shards >= 0]):
-            features[shards == shard] = self.shards[shard]["features"][places[shards == shard]]
+            features[shards == shard] = self.shard(shard)["features"][places[shards == shard]]
         return torch.from_numpy(features)
 
 

@@ -43,6 +43,7 @@ class Encoders:
     def __init__(self, folder: Path, device: str | torch.device | None = None) -> None:
         self.folder, self.own = folder, read_json(folder / DESCRIPTION_FILE)
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.has_model, self.is_dual = (folder / MODEL).exists(), (folder / TOWER).exists()
         self._sources: dict[Modality, Source] = {}
 
     @classmethod
@@ -94,15 +95,13 @@ class Encoders:
 
     @cached_property
     def model(self) -> Model | None:
-        return Model(self.folder / MODEL, self.device) if self.has_model else None
+        return Model(self._stored(MODEL), self.device) if self.has_model else None
 
-    @property
-    def has_model(self) -> bool:
-        return (self.folder / MODEL).exists()
-
-    @property
-    def is_dual(self) -> bool:
-        return (self.folder / TOWER).exists()
+    def _stored(self, name: str) -> Path:
+        """Networks load when they are first needed."""
+        if not self.folder.exists():
+            raise InputError(f"{self.folder.parent} was moved, or built anew with other networks. Open it again.")
+        return self.folder / name
 
     def offers(self, modality: Modality) -> bool:
         return modality in self.own or _of_model(self.model, modality) is not None
@@ -113,7 +112,7 @@ class Encoders:
             if not source:
                 loader = Loader(self.folder, Taxonomy([("unused",)]), self.device)
                 with torch.random.fork_rng(devices=[]):
-                    source = extractor.load(self.folder / modality, self.own[modality], loader)
+                    source = extractor.load(self._stored(modality), self.own[modality], loader)
             self._sources[modality] = source
         return self._sources[modality]
 
@@ -133,7 +132,7 @@ class Encoders:
     def _text_tower(self) -> tuple[Any, Any]:
         from transformers import AutoTokenizer, SiglipTextModel
 
-        dtype, folder = torch.bfloat16 if has_bf16(self.device) else torch.float32, self.folder / TOWER
+        dtype, folder = torch.bfloat16 if has_bf16(self.device) else torch.float32, self._stored(TOWER)
         with loading(TextEncoder(name="of this index", weights=folder)), quiet_transformers():
             return SiglipTextModel.from_pretrained(folder, dtype=dtype).to(self.device), AutoTokenizer.from_pretrained(
                 folder

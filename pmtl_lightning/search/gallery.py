@@ -82,6 +82,10 @@ class Gallery:
         return {own: row for row, own in enumerate(self.column("id"))}
 
     @cached_property
+    def row_of_key(self) -> dict[int, int]:
+        return {key: row for row, key in enumerate(self.column("key"))}
+
+    @cached_property
     def spans(self) -> dict[Node, Span]:
         """The rows at or below each node, by the node's key."""
         spans: dict[Node, Span] = {(): (0, len(self))}

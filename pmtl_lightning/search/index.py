@@ -1,6 +1,6 @@
 """An index, opened for queries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
@@ -59,7 +59,7 @@ class Index:
         self.galleries = {name: Gallery(self.folder / own) for name, own in self.manifest["galleries"].items()}
         self.gallery = self.galleries["items"]
         for gallery in self.galleries.values():
-            gallery.vectors.gpu = self.encoders.device.type != "cpu"
+            gallery.vectors.gpu = None if self.encoders.device.type == "cpu" else self.encoders.device.index or 0
 
     @property
     def vectors(self) -> np.ndarray:
@@ -89,28 +89,34 @@ class Index:
         id: str | None = None,
         queries: "Rows | None" = None,
         by: Modality | None = None,
+        columns: Columns | None = None,
+        strict: bool = False,
         **options: Any,
     ) -> Answers:
-        """One of a title, a photo (a path, bytes or a Pillow image), an id of the gallery, or a table of queries."""
+        """One of a title, a photo (a path, bytes or a Pillow image), an id of the gallery, or a table of queries.
+
+        `columns` maps that table. With `strict`, where there are no ids to go by, a row of the same content is the
+        query's own.
+        """
         settings = validate(Search, options)
         if sum(given is not None for given in (text, image, id, queries)) != 1:
             raise InputError("Name one query: --text, --image, --id or --queries.")
-        if (by in ("text", "image")) != (queries is not None):
+        if by not in ((None,) if queries is None else ("text", "image")):
             raise InputError("--queries goes with `--by text` or `--by image`.")
         by = by or (self.holds if id is not None else "image" if text is None else "text")
         self._check(by, settings)
         if id is not None:
             return Answers([self._by_id(str(id), settings)], by, settings)
         if queries is not None:
-            columns = Columns(**self.manifest["columns"])
+            columns = columns or Columns(**self.manifest["columns"])
             reader = read_rows(queries, columns, labels=None, root=self.manifest["root"])
             if reader and not (reader.images if by == "image" else reader.title or reader.details):
                 raise reader.lacks("'image'" if by == "image" else "'title'")
-            has_ids = bool(reader and reader.id and self.manifest["has_ids"])
-            return Answers(self._stream(reader or (), by, settings, has_ids), by, settings, has_ids)
+            own = _OwnRows(self, bool(reader and reader.id), strict)
+            return Answers(self._stream(reader or (), by, settings, own), by, settings, own.share_ids("items"))
         name = text if text is not None else str(image) if isinstance(image, str | PathLike) else "photo"
         photos = [name] if isinstance(image, str | PathLike) else split_photos(image, str)
-        (answer,) = self._batch(Batch([Product(0, name, text or "", photos=tuple(photos))]), by, settings, [None])
+        (answer,) = self._batch(Batch([Product(0, name, text or "", photos=tuple(photos))]), by, settings, None)
         if answer.note:
             raise InputError(f"Cannot search by '{name}': {answer.note}.")
         return Answers([answer], by, settings)
@@ -121,8 +127,8 @@ class Index:
             raise InputError("This index holds titles, since its table had no photos. Search it by text or by id.")
         if by != self.holds and self._bridges(settings) and "titles" not in self.galleries:
             raise InputError(
-                "This index has no bridge from titles to photos. Build it without --model and --encoder to search by "
-                "text with SigLIP 2, or add --bridge TABLE."
+                "This index has no bridge from titles to photos. Run `index` again with --bridge TABLE"
+                + ("." if self.encoders.is_dual else ", or build one without --model and --encoder, for SigLIP 2.")
             )
         if by != self.holds and not self._bridges(settings) and not self.encoders.is_dual:
             raise InputError("This index has no dual encoder. Build it without --model and --encoder.")
@@ -146,7 +152,9 @@ class Index:
             raise unknown_name("category", str(settings.under), self.gallery.names(), listed=False)
         return self.gallery.spans[under]
 
-    def _stream(self, products: Iterable[Product], by: Modality, settings: Search, has_ids: bool) -> Iterator[Answer]:
+    def _stream(
+        self, products: Iterable[Product], by: Modality, settings: Search, own_rows: "_OwnRows"
+    ) -> Iterator[Answer]:
         remaining = iter(products)
         with Progress("Searching", unit="queries") as progress:
             while some := list(islice(remaining, QUERIES_AT_ONCE)):
@@ -157,7 +165,7 @@ class Index:
                     else Product(own.line, own.id, own.title, own.details)
                     for own in some
                 ]
-                answers = self._batch(Batch(bare), by, settings, [own.id for own in some], has_ids)
+                answers = self._batch(Batch(bare), by, settings, own_rows)
                 yield from (answer._replace(query=own) for answer, own in zip(answers, some, strict=True))
                 progress.advance(len(some))
 
@@ -170,18 +178,16 @@ class Index:
         query = Product(0, wanted, title, photos=(self.gallery.thumbnail(row),), label=tuple(category))
         return Answer(query, [hit for hit in hits if hit[0] != row][: settings.k], row)
 
-    def _batch(
-        self, batch: Batch, by: Modality, settings: Search, ids: Sequence[str | None], has_ids: bool = False
-    ) -> list[Answer]:
-        own_rows: list[int | None] = [None] * len(ids)
+    def _batch(self, batch: Batch, by: Modality, settings: Search, own: "_OwnRows | None") -> list[Answer]:
+        own_rows: list[int | None] = [None] * len(batch.products)
         if by == self.holds:
             vectors, present = self.encoders.embed(batch, by)
             guided = settings.paths != "none" and self._predicts(by)
             found = self._ranked(vectors, self._paths(batch, settings) if guided else None, settings)
-            own_rows = [self._own_row(self.gallery, *query, has_ids) for query in zip(ids, batch.keys(by), strict=True)]
+            own_rows = own.find("items", batch, by) if own else own_rows
         else:
             if self._bridges(settings):
-                vectors, present = self._bridged(batch, settings, ids, has_ids)
+                vectors, present = self._bridged(batch, settings, own.find("titles", batch, by) if own else own_rows)
             else:
                 titles = [title or details for title, details in batch.texts]
                 vectors, present = self.encoders.embed_as_photos(titles), np.array([bool(title) for title in titles])
@@ -192,12 +198,6 @@ class Index:
             else Answer(product, [], note=batch.note(row, [by], titles=False))
             for row, product in enumerate(batch.products)
         ]
-
-    @staticmethod
-    def _own_row(gallery: Gallery, query_id: str | None, key: int, has_ids: bool) -> int | None:
-        """Row numbers that stand in for ids match by chance, so then the content has to match too."""
-        row = None if query_id is None else gallery.row_of.get(query_id)
-        return row if row is not None and (has_ids or gallery.column("key", [row]) == [key]) else None
 
     def _paths(self, batch: Batch, settings: Search) -> list[dict[Node, float]]:
         """Each query's likely paths, the best first."""
@@ -233,17 +233,40 @@ class Index:
             offsets = [likeliest_paths(spans(own.items()), everything) for own in paths]
         return within(self.gallery.vectors, vectors, settings.k + 1, offsets)
 
-    def _bridged(
-        self, batch: Batch, settings: Search, ids: Sequence[str | None], has_ids: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _bridged(self, batch: Batch, settings: Search, own_rows: list[int | None]) -> tuple[np.ndarray, np.ndarray]:
         """A query's own title would lead straight to its own photo, so it is no neighbour."""
         titles, photos = self.galleries["titles"], self.galleries.get("photos", self.gallery)
         vectors, present = self.encoders.embed(batch, "text")
         means = np.zeros((len(vectors), self.vectors.shape[1]), np.float32)
         cosines, rows = titles.vectors.nearest(vectors, settings.neighbours + 1)
-        for query, (query_id, key) in enumerate(zip(ids, batch.keys("text"), strict=True)):
-            kept = np.flatnonzero(rows[query] != self._own_row(titles, query_id, key, has_ids))[: settings.neighbours]
+        for query, own_row in enumerate(own_rows):
+            kept = np.flatnonzero(rows[query] != own_row)[: settings.neighbours]
             if len(kept):
                 theirs = photos.vectors.all[[photos.row_of[own] for own in titles.column("id", rows[query, kept])]]
                 means[query] = bridged(cosines[query, kept], theirs, weighted=settings.weighted)
         return means, present
+
+
+@dataclass(frozen=True)
+class _OwnRows:
+    """Finds the queries of a table among an index's rows."""
+
+    index: Index
+    has_ids: bool
+    strict: bool
+
+    def share_ids(self, role: str) -> bool:
+        return self.has_ids and self.index.manifest["has_ids"][role]
+
+    def find(self, role: str, batch: Batch, by: Modality) -> list[int | None]:
+        gallery = self.index.galleries[role]
+        rows = [gallery.row_of.get(product.id) for product in batch.products]
+        if self.share_ids(role):
+            return rows
+        # Row numbers that stand in for ids match by chance, so the content has to match too.
+        return [
+            row
+            if row is not None and gallery.column("key", [row]) == [key]
+            else (gallery.row_of_key.get(key) if self.strict else None)
+            for row, key in zip(rows, batch.keys(by), strict=True)
+        ]

@@ -4,7 +4,7 @@ Rows are sorted by category, so a subtree is a slice. FAISS's GPU indexes ignore
 """
 
 import math
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,8 @@ SAMPLES_PER_LIST = 32
 # The scan is made long enough to reach this share of the ten nearest neighbours of a sample of the rows.
 RECALL, SAMPLE_QUERIES, SHORTEST_SCAN = 0.985, 400, 500
 GPU_MOST_HITS, GPU_FEWEST_QUERIES = 2048, 16  # FAISS's limit; fewer queries would not repay copying the slice
+GPU_BYTES = 1 << 29
+SAME = 0.9999  # a cosine
 
 
 class Found(NamedTuple):
@@ -37,23 +39,22 @@ def _gpu() -> Any:
     return faiss.StandardGpuResources() if faiss.get_num_gpus() else None
 
 
-def exact(queries: np.ndarray, vectors: np.ndarray, k: int, *, gpu: bool = True) -> Found:
+def exact(queries: np.ndarray, vectors: np.ndarray, k: int, gpu: int | None = 0) -> Found:
+    """`gpu` is the number of the GPU to use if there is one, or None for the CPU."""
     import faiss
 
-    if gpu and _suits_the_gpu(queries, k):
-        return Found(*faiss.knn_gpu(_gpu(), queries, np.asarray(vectors), k, metric=faiss.METRIC_INNER_PRODUCT))
+    if gpu is not None and len(queries) >= GPU_FEWEST_QUERIES and k <= GPU_MOST_HITS and _gpu():
+        options: dict[str, Any] = {"metric": faiss.METRIC_INNER_PRODUCT, "device": gpu, "vectorsMemoryLimit": GPU_BYTES}
+        return Found(*faiss.knn_gpu(_gpu(), queries, np.asarray(vectors), k, **options))
     return Found(*faiss.knn(queries, vectors, k, metric=faiss.METRIC_INNER_PRODUCT))
 
 
-def _suits_the_gpu(queries: np.ndarray, k: int) -> bool:
-    return len(queries) >= GPU_FEWEST_QUERIES and k <= GPU_MOST_HITS and _gpu() is not None
-
-
 class Vectors:
-    """`all` is memory-mapped. `gpu` may be turned off."""
+    """`all` is memory-mapped. `gpu` is as in `exact`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.all, self.gpu = folder, np.load(folder / VECTORS_FILE, mmap_mode="r"), True
+        self.all = np.load(folder / VECTORS_FILE, mmap_mode="r")
+        self.gpu: int | None = 0
         self.lists: _Lists | None = _Lists(folder) if (folder / LISTS_FILE).exists() else None
 
     @classmethod
@@ -73,8 +74,8 @@ class Vectors:
             return Found(np.zeros((len(queries), k), np.float32), np.zeros((len(queries), k), np.int64))
         effort *= 1 if end - start == len(self.all) else 2  # a query from outside a subtree is unlike its rows
         scan = max(self.lists.scan * effort, 8 * k) if self.lists else 0
-        if not self.lists or end - start <= 2 * scan or (self.gpu and _suits_the_gpu(queries, k)):
-            scores, rows = exact(queries, self.all[start:end], k, gpu=self.gpu)
+        if not self.lists or end - start <= 2 * scan:
+            scores, rows = exact(queries, self.all[start:end], k, self.gpu)
             return Found(scores, rows + start)
         import faiss
 
@@ -90,7 +91,9 @@ class Vectors:
 
 class _Lists:
     def __init__(self, folder: Path) -> None:
-        self.file = folder / LISTS_FILE
+        import faiss
+
+        self.index: Any = faiss.read_index(str(folder / LISTS_FILE))
         with np.load(folder / LAYOUT_FILE) as layout:
             self.centroids, self.list_of_row, self.scan = (
                 layout["centroids"],
@@ -98,12 +101,6 @@ class _Lists:
                 int(layout["scan"]),
             )
         self.latest: tuple[Span, np.ndarray, np.ndarray, np.ndarray] | None = None
-
-    @cached_property
-    def index(self) -> Any:
-        import faiss
-
-        return faiss.read_index(str(self.file))
 
     def _within(self, span: Span) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The lists that hold rows of the span, their centroids, and how many each holds."""
@@ -120,7 +117,7 @@ class _Lists:
         held, centroids, sizes = self._within(span)
         probes = min(len(held), math.ceil(2 * scan / sizes.mean()))
         while True:
-            cosines, order = exact(queries, centroids, probes, gpu=False)
+            cosines, order = exact(queries, centroids, probes, gpu=None)
             seen = sizes[order].cumsum(1)
             if seen[:, -1].min() >= scan:
                 break
@@ -165,9 +162,12 @@ def _write_lists(folder: Path, vectors: np.ndarray, centroids: np.ndarray | None
 
 def _scan_length(vectors: np.ndarray, centroids: np.ndarray, list_of_row: np.ndarray) -> int:
     queries = vectors[np.random.default_rng(1).choice(len(vectors), SAMPLE_QUERIES)]
-    neighbours = exact(queries, vectors, 11).rows[:, 1:]  # the first is the row itself
+    cosines, neighbours = exact(queries, vectors, 200)
+    # Copies, such as a product's sizes, share a list. The row's own say nothing, and a neighbour's count once.
+    distinct = (cosines < SAME) & (np.diff(cosines, prepend=1) < -1e-6)
+    telling = distinct & (distinct.cumsum(1) <= 10)
     order = np.argsort(-queries @ centroids.T, 1)
     sizes = np.bincount(list_of_row, minlength=len(centroids))[order]
     seen_before = np.take_along_axis(sizes.cumsum(1) - sizes, order.argsort(1), 1)
-    needed = np.take_along_axis(seen_before, list_of_row[neighbours], 1)
-    return max(SHORTEST_SCAN, int(np.quantile(needed, RECALL)) + 1)
+    needed = np.take_along_axis(seen_before, list_of_row[neighbours], 1)[telling]
+    return max(SHORTEST_SCAN, int(np.quantile(needed, RECALL)) + 1 if len(needed) else len(vectors) // 10)
