@@ -20,11 +20,14 @@ RUN python3 -m venv /opt/venv \
     && useradd --create-home --uid 1000 pmtl \
     && install -d -o pmtl -g pmtl /work
 
-# Compiled code goes to /tmp, so that the image also runs read-only and under any user id.
+# Caches go to /tmp, so that the image also runs read-only and under any user id. It has no C compiler for Triton.
 ENV PATH=/opt/venv/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     NUMBA_CACHE_DIR=/tmp/numba \
     TORCHINDUCTOR_CACHE_DIR=/tmp/inductor \
+    TORCH_DISABLE_NATIVE_JIT=1 \
+    HOME=/tmp \
+    TORCH_HOME=/work/torch \
     HF_HOME=/work/huggingface
 
 USER 1000:1000

@@ -20,3 +20,7 @@ def unknown_name(what: str, name: str, known: Iterable[str], *, listed: bool = T
 def printable(text: str) -> str:
     """Users' text for a terminal or a log, with control characters written out instead of acted on."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -20,8 +20,10 @@ class Placement:
             # A Kubeflow pod has no local variables, and is alone.
             alone = given.get("LOCAL_WORLD_SIZE", "" if "LOCAL_RANK" in given else "1") == "1"
             return cls(int(given["RANK"]), int(given["WORLD_SIZE"]), int(given.get("LOCAL_RANK", 0)), alone)
-        # A batch script has SLURM_NTASKS too, but only srun sets the step's count. `srun --pty` runs a shell, not us.
-        if "SLURM_STEP_NUM_TASKS" in given and "SLURM_PTY_PORT" not in given:
+        # A batch script has SLURM_NTASKS too, but only srun sets the step's count.
+        # What is typed in the shell of `srun --pty` is no task. The tasks of an srun typed there have no terminal.
+        typed = "SLURM_PTY_PORT" in given and any(map(os.isatty, range(3)))
+        if "SLURM_STEP_NUM_TASKS" in given and not typed:
             size, local_rank = int(given["SLURM_STEP_NUM_TASKS"]), int(given["SLURM_LOCALID"])
             alone = size == int(given["SLURM_STEP_NUM_NODES"])
             return cls(int(given["SLURM_PROCID"]), size, local_rank, alone, by_srun=True)

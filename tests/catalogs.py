@@ -6,9 +6,12 @@ import io
 import socket
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image
+from werkzeug.serving import make_server
 
 from pmtl_lightning import check
 from pmtl_lightning.catalog.generated import generated_records
@@ -90,3 +93,13 @@ def stored_weights(run):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(app):
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.port}"
+    finally:
+        server.shutdown()

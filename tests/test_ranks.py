@@ -25,7 +25,7 @@ def started(*commands):
         processes = []
         for words, variables in commands:
             environment = {**os.environ, "OMP_NUM_THREADS": "1", **{key: str(own) for key, own in variables.items()}}
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             processes.append(stack.enter_context(subprocess.Popen([*map(str, words)], env=environment, **pipes)))
             stack.callback(processes[-1].kill)
         yield processes
@@ -33,7 +33,7 @@ def started(*commands):
 
 def as_srun_tasks(words, nodes=1):
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": free_port()}
-    step |= {"SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": nodes}
+    step |= {"SLURM_PTY_PORT": 1, "SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": nodes}
     return started(*((words, {**step, "SLURM_PROCID": task, "SLURM_LOCALID": task // nodes}) for task in range(2)))
 
 
@@ -150,4 +150,5 @@ def test_a_killed_job_leaves_no_lock():
 def test_only_a_launcher_makes_a_job(variables, expected, monkeypatch):
     for variable in variables.split():
         monkeypatch.setenv(*variable.split("="))
+    monkeypatch.setattr(os, "isatty", lambda descriptor: True)
     assert Placement.current() == expected

@@ -2,18 +2,15 @@
 
 import logging
 import random
-import threading
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 
 import boto3
 import fsspec
 import pandas as pd
 import pytest
-from catalogs import counts, photo, read_csv, stored_weights, write_csv
+from catalogs import counts, photo, read_csv, serving, stored_weights, write_csv
 from moto.moto_server.werkzeug_app import create_backend_app
-from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 from pmtl_lightning import InputError, check, evaluate, load, plan, run
@@ -26,14 +23,10 @@ def _short_pauses(monkeypatch):
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
 
 
-@contextmanager
-def serving(app):
-    server = make_server("127.0.0.1", 0, app, threaded=True)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    try:
-        yield f"http://127.0.0.1:{server.port}"
-    finally:
-        server.shutdown()
+def point_s3_at(address, monkeypatch):
+    for name, value in {"ACCESS_KEY_ID": "id", "SECRET_ACCESS_KEY": "secret", "ENDPOINT_URL": address}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
 @pytest.fixture
@@ -50,9 +43,7 @@ def bucket(shop, monkeypatch):
         return moto(environ, start_response)
 
     with serving(flaky) as address:
-        for name, value in {"ACCESS_KEY_ID": "id", "SECRET_ACCESS_KEY": "secret", "ENDPOINT_URL": address}.items():
-            monkeypatch.setenv(f"AWS_{name}", value)
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        point_s3_at(address, monkeypatch)
         client = boto3.Session().client("s3", region_name="us-east-1")
         client.create_bucket(Bucket="shop")
 
@@ -93,6 +84,18 @@ def test_dirt_in_s3_is_found_as_on_a_disk(bucket, shop):
     assert counts("s3://shop/2027/parts") == {"photo_missing": 1, "photo_empty": 1, "photo_url": 2}
     with pytest.raises(InputError, match="does not exist"):
         check("s3://shop/2027/none.csv")
+
+
+@pytest.mark.parametrize("code", ["AccessDenied", "ExpiredToken"])
+def test_a_forbidden_photo_is_noted_but_bad_credentials_end_the_job(code, trained, monkeypatch):
+    with serving(Response(f"<Error><Code>{code}</Code></Error>", 403)) as address:
+        point_s3_at(address, monkeypatch)
+        model, rows = load(trained, root="s3://shop"), [{"image": "s3://shop/1.png"}]
+        if code == "AccessDenied":
+            assert model.predict(rows)["note"][0] == "photo may not be read"
+        else:
+            with pytest.raises(ConnectionError, match="refuses these credentials"):
+                model.predict(rows)
 
 
 def test_urls_are_fetched_only_under_the_root_which_the_model_keeps(shop):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from catalogs import BOTH_BRANCHES, COMMAND, command, read_csv, write_catalog
+from catalogs import BOTH_BRANCHES, COMMAND, command, read_csv, serving, write_catalog
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
+from werkzeug.wrappers import Request, Response
 
 from pmtl_lightning import run
 
@@ -150,3 +152,43 @@ def test_the_sweep_file_works_as_an_agent_runs_it(shop):
     assert (trial["id"], len(trial["history"][sweep["metric"]["name"]])) == ("trial1", 1)
     settings = json.loads(Path("runs/trials/trial1/level3/stage.json").read_text())["settings"]
     assert (settings["lr"], settings["augment"]["flip"]) == (0.00003, True)
+
+
+def stand_in(asked, refuses):
+    """As much of W&B's server as a run needs. It refuses the operations that contain `refuses`."""
+
+    @Request.application
+    def server(request):
+        if "graphql" not in request.path:
+            return Response("{}", mimetype="application/json")
+        body = json.loads(request.data)
+        operation, values = re.search(r"(?:query|mutation)\s+(\w+)", body["query"])[1].lower(), body.get("variables")
+        asked.append((operation, values := (values or {}).get("input", values or {})))
+        if refuses in operation:
+            return Response('{"errors": [{"message": "no"}]}', 403 if refuses else 401, mimetype="application/json")
+        project = {"id": "p", "name": "shop", "entity": {"id": "e", "name": "me"}}
+        answers = {
+            "viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}},
+            "serverInfo": {"features": []},
+            "model": {**project, "bucket": None},
+            "upsertBucket": {"bucket": {"id": values.get("name"), "name": values.get("name"), "project": project}},
+        }
+        return Response(json.dumps({"data": answers}), mimetype="application/json")
+
+    return server
+
+
+@pytest.mark.parametrize("refuses", ["artifact", ""])
+def test_a_server_that_refuses_artifacts_or_the_key_does_not_stop_the_training(refuses):
+    asked = []
+    with serving(stand_in(asked, refuses)) as address:
+        environment = {**os.environ, "WANDB_BASE_URL": address, "WANDB_API_KEY": "0" * 40}
+        finished = command("run", "fe-ngram", "-c", "tiny", "--wandb", env=environment)
+    assert finished.returncode == 0, finished.stderr
+    if refuses:
+        assert "W&B did not take an artifact" in finished.stderr
+        stored = {json.loads(path.read_text())["id"] for path in Path("runs/default").glob("*/stage.json")}
+        assert {values["name"] for operation, values in asked if operation == "runresumestatus"} == stored
+    else:
+        assert finished.stderr.count("Tracking offline") == 1
+        assert sorted(own["name"] for own in offline_runs("runs/default")) == ["fe-ngram", "prepare"]

@@ -24,6 +24,7 @@ KINDS = {
     "no_photo": "rows that name no photo",
     "several_photos": "rows with several photos, of which the first readable one is used",
     "photo_missing": "photo files that do not exist",
+    "photo_forbidden": "photo files that this user may not read",
     "photo_empty": "photo files that are empty",
     "photo_unreadable": "photos that are damaged, cut short or not images",
     "photo_too_large": "photos over a size limit",

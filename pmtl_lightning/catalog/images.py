@@ -22,6 +22,7 @@ THUMBNAIL_SIZE = 96
 WHITE = (255, 255, 255)
 NOTES = {
     "photo_missing": "photo missing",
+    "photo_forbidden": "photo may not be read",
     "photo_empty": "photo file is empty",
     "photo_unreadable": "photo is damaged or not an image",
     "photo_too_large": f"photo is over the limit of {MAX_PHOTO_BYTES >> 20} MiB or {MAX_PHOTO_PIXELS:,} pixels",
@@ -45,6 +46,8 @@ def read_photo(photo: Photo) -> bytes:
             raise  # the storage is at fault, and going on would train or answer without photos that exist
         except (FileNotFoundError, NotADirectoryError, ValueError):
             raise PhotoError("photo_missing") from None
+        except PermissionError:
+            raise PhotoError("photo_forbidden") from None
         except OSError:
             raise PhotoError("photo_unreadable") from None
     if not photo:

@@ -22,6 +22,8 @@ FIRST_PAUSE_SECONDS = 0.5
 # What each kind of store calls the fields that change with a file's content.
 VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "last_modified", "Last-Modified", "mtime", "created")
 
+_downloads: list[str] = []
+
 
 class Remote(str):
     """A URL that may be fetched, since the user named it or a root above it. Any other stays a plain string."""
@@ -88,7 +90,23 @@ def read(url: Remote, most_bytes: int) -> bytes:
                 content += block
         return bytes(content)
 
-    return _asking(url, request)
+    try:
+        return _asking(url, request)
+    except Exception as error:
+        if isinstance(error, PermissionError):
+            _check_credentials(url)
+        elif getattr(error.__cause__ or error, "status", 0) == 403:
+            raise PermissionError(url) from error
+        raise
+
+
+def _check_credentials(url: str) -> None:
+    """S3 forbids a request with bad or expired credentials too, and only the answer to a GET says so."""
+    try:
+        _asking(url, lambda store: store.cat_file(url, 0, 1))
+    except PermissionError as error:
+        if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") not in (None, "AccessDenied", "403"):
+            raise ConnectionError(f"The store refuses these credentials for {url}: {error}") from error
 
 
 def stamp(url: str) -> str:
@@ -119,10 +137,15 @@ def local_copy(location: Location) -> Path:
     return _downloaded(location.rstrip("/"), version)
 
 
+@atexit.register
+def remove_downloads() -> None:
+    while _downloads:
+        shutil.rmtree(_downloads.pop(), ignore_errors=True)
+
+
 @cache
 def _downloaded(url: str, version: str) -> Path:
-    scratch = tempfile.mkdtemp(prefix="pmtl-stage-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    _downloads.append(scratch := tempfile.mkdtemp(prefix="pmtl-stage-"))
     copy = Path(scratch, Path(urlsplit(url).path).name or "table")
 
     def request(store: Any) -> None:

@@ -25,7 +25,7 @@ from pmtl_lightning.taxonomy import Node, Taxonomy, commonest_spellings, node_ke
 from pmtl_lightning.threads import in_threads
 
 SIDES = {"": "", "train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
-FILE_FAILURES = {"photo_missing", "photo_empty", "photo_unreadable", "photo_too_large"}
+FILE_FAILURES = {"photo_missing", "photo_forbidden", "photo_empty", "photo_unreadable", "photo_too_large"}
 CHECK_SIZE = 16
 EXAMPLES = 5
 
@@ -160,7 +160,7 @@ class _Surveyor:
             for kind, photo in decoded.failures:
                 self.note(kind, product, photo)
                 self.photo_files += kind in FILE_FAILURES
-                if kind == "photo_unreadable":
+                if kind in ("photo_unreadable", "photo_forbidden"):
                     self.sources.unreadable.append(photo)
             if decoded.converted:
                 self.note("photo_converted", product, decoded.converted)

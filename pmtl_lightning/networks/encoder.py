@@ -11,7 +11,7 @@ import xxhash
 from torch import nn
 
 from pmtl_lightning import config
-from pmtl_lightning.errors import InputError
+from pmtl_lightning.errors import InputError, first_line
 from pmtl_lightning.files import digest
 
 
@@ -59,10 +59,6 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager

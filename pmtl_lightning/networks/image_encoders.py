@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from pmtl_lightning.config import ImageEncoder
-from pmtl_lightning.errors import InputError, unknown_name
+from pmtl_lightning.errors import InputError, first_line, unknown_name
 from pmtl_lightning.files import write_json
-from pmtl_lightning.networks.encoder import Encoder, first_line, hub_source, load_transformer, loading
+from pmtl_lightning.networks.encoder import Encoder, hub_source, load_transformer, loading
 
 TORCHVISION = "torchvision/"
 CONV4_SIZE = 84

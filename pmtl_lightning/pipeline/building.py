@@ -48,7 +48,8 @@ def build_stages(job: Job, steps: Sequence[Step], ranks: "Ranks") -> None:
     def work(step: Step, tracker: Tracker) -> Record:
         module = import_module(f"pmtl_lightning.pipeline.{BUILDERS.get(step.settings.kind, step.settings.kind)}")
         with ExitStack() as held:
-            return dict(module.build(Context(job, step, ranks, tracker, held)))
+            marker = module.build(context := Context(job, step, ranks, tracker, held))
+            return {**marker, "seconds": sum(context.seconds_before)}
 
     # Training reseeds torch, and a Python caller has draws of its own.
     with torch.random.fork_rng(devices=[]), ExitStack() as held:
@@ -88,7 +89,8 @@ def build(
         if on_first(begin):
             started = time.monotonic()
             marker = work(tracker)
-            on_first(lambda: finish({**marker, "seconds": round(time.monotonic() - started, 1)}))
+            seconds = round(marker.get("seconds", 0) + time.monotonic() - started, 1)
+            on_first(lambda: finish({**marker, "seconds": seconds}))
 
 
 def borrow(planner: Planner, step: Step) -> None:

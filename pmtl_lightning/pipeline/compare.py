@@ -89,13 +89,13 @@ def _checked(runs: Runs) -> Runs:
     by_data: dict[str, Planner] = {}
     planners = {}
     for key, job in runs.items():
-        data = digest(job.data.model_dump(mode="json"))
+        data = digest([job.data.model_dump(mode="json"), job.config.seed])
         planners[key] = by_data[data] = Planner(job, thorough=True, like=by_data.get(data))
     (first, _), catalog = next((key, planner.catalog) for key, planner in planners.items())
     for name in (name for (name, _), planner in planners.items() if planner.catalog["split"] != catalog["split"]):
         raise InputError(
-            f"{name} reads other columns than {first}, which gives it other rows or another split. "
-            "Name the columns for all of them, as in --set data.columns.description=null."
+            f"{name} has other columns or another seed than {first}, and so other rows or another split. "
+            "Set those for all of them, as in --set data.columns.description=null."
         )
     # A recipe that learns from some of the held-out rows would be measured on other rows than the rest.
     if not catalog["has_test_rows"] and any(set(own.steps[-1].spent) - {TRAIN} for own in planners.values()):

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,7 @@ class Context:
     ranks: Ranks
     tracker: Tracker
     held: ExitStack
+    seconds_before: list[float] = field(default_factory=list)  # of each training, in attempts that were cut off
 
     @property
     def folder(self) -> Path:
@@ -167,9 +168,9 @@ class Context:
         )
         checkpoint, machine = self.folder / f"{part or 'training'}.ckpt", self.job.config.machine
         accuracy = self._curve_accuracy(score)
-        fit(
-            Journal(name, module, checkpoint, machine.checkpoint_seconds, self.ranks, tracker, accuracy), fetch, machine
-        )
+        journal = Journal(name, module, checkpoint, machine.checkpoint_seconds, self.ranks, tracker, accuracy)
+        self.seconds_before.append(journal.seconds_before)
+        fit(journal, fetch, machine)
 
     def own_batches(self, rows: Sequence[int], doing: str) -> Iterator[Sequence[int]]:
         """This rank's share of the rows, a batch at a time."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.prepare import SUMMARY_FILE
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
 from pmtl_lightning.taxonomy import Taxonomy, show
-from pmtl_lightning.training.tracking import Tracker, sweep_trial, tracked_run
+from pmtl_lightning.training.tracking import SECONDS_FOR_WEIGHTS, Tracker, sweep_trial, tracked_run
 
 MOST_MISTAKES = 100
 
@@ -37,6 +37,7 @@ def stage_run(job: Job, step: Step, trial: Tracker) -> Iterator[Tracker]:
     parents = {name: folder.finished(name) or {} for name in step.parents}
     config = {key: record[key] for key in ("kind", "seed", "fingerprint", "versions")} | record["settings"]
     config |= {"recipe": Path(job.config.recipe).stem, "parents": {name: own["id"] for name, own in parents.items()}}
+    config |= {"repeat": job.config.repeat, "out": str(folder.path)}
     if sweep_trial():
         if trial.run:
             trial.run.config.update({step.name: config})
@@ -47,17 +48,8 @@ def stage_run(job: Job, step: Step, trial: Tracker) -> Iterator[Tracker]:
         settings, folder.path, id=record["id"], name=step.name, job_type=record["kind"], group=group, config=config
     ) as tracker:
         if tracker.run and not tracker.run.offline:  # offline, W&B refuses this, and the config's `parents` remain
-            with _unless_refused():
-                for name, own in parents.items():
-                    tracker.run.use_artifact(_lineage(name, own))
+            tracker.attempt(lambda: [tracker.run.use_artifact(_lineage(*parent)) for parent in parents.items()])
         yield tracker
-
-
-def _unless_refused() -> suppress:
-    """A fault of W&B's server must not cost the training."""
-    import wandb
-
-    return suppress(wandb.Error)
 
 
 def _lineage(name: str, record: Record) -> Any:
@@ -81,8 +73,6 @@ def publish(tracker: Tracker, job: Job, name: str, folder: Path, record: Record)
     """`folder` holds the stage's files, and `record` is its `stage.json` with its marker."""
     if not tracker.run:
         return
-    import wandb
-
     tracker.log({"seconds": record["seconds"]})
     tracker.table("comparison", record.get("comparison", []))
     if (folder / SUMMARY_FILE).exists():
@@ -94,15 +84,20 @@ def publish(tracker: Tracker, job: Job, name: str, folder: Path, record: Record)
             tracker.under(side).log(_numbers(metrics))
             tracker.under(side).table("per_class", metrics["per_class"])
         if {"titles", "photos"} & set(job.config.wandb.upload):
-            tracker.table("held-out/mistakes", _mistakes(job, folder))
-    with _unless_refused():
-        tracker.run.log_artifact(_lineage(name, record))
-        if "weights" in job.config.wandb.upload and (folder / MODEL_FILE).exists():
-            model = wandb.Artifact(f"{name}-model", type="model")
-            for file in sorted(folder.rglob("*")):
-                if file.is_file() and file.suffix != ".ckpt":
-                    model.add_file(str(file), file.relative_to(folder).as_posix())
-            tracker.run.log_artifact(model)
+            tracker.attempt(lambda: tracker.table("held-out/mistakes", _mistakes(job, folder)), SECONDS_FOR_WEIGHTS)
+    tracker.attempt(lambda: tracker.run.log_artifact(_lineage(name, record)))
+    if "weights" in job.config.wandb.upload and (folder / MODEL_FILE).exists():
+        tracker.attempt(lambda: tracker.run.log_artifact(_model(name, folder)), SECONDS_FOR_WEIGHTS)
+
+
+def _model(name: str, folder: Path) -> Any:
+    import wandb
+
+    model = wandb.Artifact(f"{name}-model", type="model")
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and file.suffix != ".ckpt":
+            model.add_file(str(file), file.relative_to(folder).as_posix())
+    return model
 
 
 def _mistakes(job: Job, folder: Path) -> list[dict[str, Any]]:

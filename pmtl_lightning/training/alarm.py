@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
+from pmtl_lightning.catalog.storage import remove_downloads
 from pmtl_lightning.errors import InputError, printable
 from pmtl_lightning.placement import Placement
 from pmtl_lightning.sigterm import SIGTERM_STATUS, exiting_on_sigterm
@@ -102,4 +103,5 @@ class Alarm:
             time.sleep(3 * POLL_SECONDS)  # a launcher kills the rest once one has ended, and they have yet to report
             self.unwound.wait(max(0, deadline - time.monotonic()))
         finally:
+            remove_downloads()
             os._exit(status)

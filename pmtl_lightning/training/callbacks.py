@@ -52,6 +52,7 @@ class Journal(Callback):
         tracker.curves()
         self.curves: dict[str, list[dict[str, Any]]] = {"epochs": [], "steps": []}
         self.tallies = {"epochs": _Tally(), "steps": _Tally()}
+        self.started, self.seconds_before = time.monotonic(), 0.0  # before: in attempts that were cut off
         if path := ranks.on_first(self.checkpoints.last_good):
             self._restore(Checkpoints.load(path))
         self.progress = Progress(name, module.schedule.steps, "steps", module.steps_done)
@@ -112,6 +113,7 @@ class Journal(Callback):
             "steps_done": self.module.steps_done,
             "weights": [part.state_dict() for part in self.module.learners()],
             "optimizer": optimizer.state_dict(),
+            "seconds": self.seconds_before + time.monotonic() - self.started,
             "curves": self.curves,
             "tallies": {curve: (float(own.loss), own.steps, own.seconds) for curve, own in self.tallies.items()},
         }
@@ -123,6 +125,7 @@ class Journal(Callback):
             part.load_state_dict(weights)
         self.module.steps_done, self.module.optimizer_state = state["steps_done"], state["optimizer"]
         self.curves, self.tallies = state["curves"], {curve: _Tally(*own) for curve, own in state["tallies"].items()}
+        self.seconds_before = state["seconds"]
         self._write_curves()
         say(f"{self.name}: resuming at step {self.module.steps_done:,} of {self.module.schedule.steps:,}")
 

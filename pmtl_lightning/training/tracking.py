@@ -1,7 +1,8 @@
 """Runs in W&B. wandb is imported only once the user has turned it on."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pmtl_lightning.config import Wandb
+from pmtl_lightning.errors import first_line
 from pmtl_lightning.progress import say
 
 SECONDS_TO_CONNECT = 30
-SECONDS_TO_FINISH = 120
+SECONDS_TO_FINISH = 60
+SECONDS_FOR_WEIGHTS = 3600
 
 _unreachable: list[str] = []  # asked once, so that each stage does not wait for the same timeout
 
@@ -40,6 +43,19 @@ class Tracker:
     def log(self, values: Mapping[str, Any]) -> None:
         if self.run:
             self.run.log({self.prefix + key: value for key, value in values.items() if value is not None})
+
+    def attempt(self, work: Callable[[], object], seconds: float = SECONDS_TO_CONNECT) -> None:
+        """For calls that wait for W&B's server, whose faults must neither stop a job nor hold its GPUs."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                say(f"W&B did not take an artifact or a table ({first_line(error)}). Going on.")
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        thread.join(seconds)
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         if self.run and rows:
@@ -73,7 +89,7 @@ def _start(settings: Wandb, folder: Path, identity: dict[str, Any]) -> Any:
         # The console can show titles and file names, and the working directory's code and diff are not ours to send.
         options = wandb.Settings(console="off", save_code=False, disable_git=True, silent=True)
         options.init_timeout = SECONDS_TO_CONNECT
-        options.finish_timeout = 0 if "weights" in settings.upload else SECONDS_TO_FINISH  # 0 waits for the upload
+        options.finish_timeout = SECONDS_FOR_WEIGHTS if "weights" in settings.upload else SECONDS_TO_FINISH
         return wandb.init(
             mode=mode,
             dir=folder,
@@ -91,13 +107,18 @@ def _start(settings: Wandb, folder: Path, identity: dict[str, Any]) -> Any:
         return init(asked)
     if settings.mode == "online" and asked not in ("offline", "dryrun") and not _unreachable:
         try:
-            if wandb.login(prompt=False, verify=False):
+            if wandb.run or wandb.login(prompt=False, verify=False):  # beside a run, `login` always says no
                 run = init("online")
                 say(f"W&B: {run.url}")
                 return run
             _unreachable.append("W&B has no key. ")
-        except wandb.Error as error:
-            _unreachable.append(f"W&B could not be reached ({str(error).splitlines()[0]}). ")
+        except Exception as error:  # wandb's errors share no base class
+            _unreachable.append(f"W&B refused or did not answer ({first_line(error)}). ")
+            # The failed run keeps its id until wandb's service ends, which would end a caller's own run too.
+            if not wandb.run:
+                wandb.teardown()
+            elif "id" in identity:
+                identity["id"] += "-offline"
     _say_offline(folder)
     return init("offline")
 

@@ -75,6 +75,7 @@ def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine
         batch_size=None,
         sampler=range(module.steps_done, schedule.steps),
         num_workers=GPU_LOADER_WORKERS * on_gpu,
+        multiprocessing_context="fork" if on_gpu else None,  # `fetch` cannot be pickled
         pin_memory=on_gpu,
     )
     ddp = DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=module.has_idle_weights)
