@@ -4,7 +4,8 @@ from catalogs import encoded
 from PIL import Image
 
 from pmtl_lightning.catalog import images
-from pmtl_lightning.catalog.images import decode, first_readable, in_threads
+from pmtl_lightning.catalog.images import decode, first_readable
+from pmtl_lightning.threads import in_threads
 
 SIZE = 32
 
