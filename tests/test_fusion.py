@@ -149,7 +149,10 @@ def test_a_missing_title_or_photo_uses_what_is_there(recipe, tmp_path, rows):
     assert list(model.predict([{"title": "", "image": ""}]).iloc[0][["category", "note"]]) == ["", "no title; no photo"]
 
 
-@pytest.mark.parametrize(("column", "members"), [("title", ["fe-ngram", "fe-text"]), ("image", ["fe-image"])])
+@pytest.mark.parametrize(
+    ("column", "members"),
+    [("title", ["fe-ngram", "fe-words", "fe-parents", "fe-centroids", "fe-names", "fe-text"]), ("image", ["fe-image"])],
+)
 def test_one_modality_and_flat_labels_need_no_config(column, members, tmp_path):
     shop = write_catalog(
         tmp_path, lambda rows: [{column: row[column], "category": row["category"][:6]} for row in rows]

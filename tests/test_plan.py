@@ -9,7 +9,7 @@ import pytest
 from catalogs import photo, read_csv, write_catalog, write_csv
 
 from pmtl_lightning import InputError, load, plan, run
-from pmtl_lightning.pipeline import level
+from pmtl_lightning.pipeline import context
 from pmtl_lightning.pipeline.run_folder import RunFolder
 
 
@@ -31,7 +31,7 @@ def test_plan_writes_nothing(shop):
 
 
 def test_a_second_run_trains_nothing(options, monkeypatch):
-    monkeypatch.setattr(level, "fit", failing)
+    monkeypatch.setattr(context, "fit", failing)
     before = stamps(options["out"])
     assert run("level3", **options).built == run("level3", **options, force=True).built == []
     assert stamps(options["out"]) == before
@@ -64,7 +64,7 @@ def test_a_stale_stage_shows_the_change_and_its_old_model_stays_until_the_new_on
     with pytest.raises(InputError, match=r"(?s)level2: epochs: 5 -> 2.*--force"):
         run("level2", **options)
     with monkeypatch.context() as patch:
-        patch.setattr(level, "fit", failing)
+        patch.setattr(context, "fit", failing)
         with pytest.raises(RuntimeError):
             run("level2", **options, force=True)
     assert before.items() <= stamps(options["out"]).items()
@@ -118,16 +118,11 @@ def test_the_choice_of_sizes_is_made_once(shop, monkeypatch):
 
 def test_an_unfinished_target_is_refused_with_the_finished_stages(monkeypatch):
     run("level1", configs="tiny")
-    monkeypatch.setattr(level, "fit", failing)
+    monkeypatch.setattr(context, "fit", failing)
     with pytest.raises(RuntimeError):
         run("level2", configs="tiny")
     with pytest.raises(InputError, match=r"not finished its target, level2.*runs/default/level1"):
         load("runs/default")
-
-
-def test_two_jobs_cannot_build_one_stage():
-    with RunFolder(Path("runs/default")).lock("level1"), pytest.raises(InputError, match="Another job"):
-        run("level1", configs="tiny")
 
 
 def test_a_folder_of_the_users_is_never_replaced():

@@ -64,15 +64,14 @@ def cut_off_after(steps, monkeypatch, **options):
             run("level1", **OPTIONS | options)
 
 
-def flip_a_byte(path):
+def flip_bits(path):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    for place in range(len(content) // 2, len(content) // 2 + 2000, 200):  # one alone could land in padding
+        content[place] ^= 1
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize(
-    "damage", [flip_a_byte, lambda path: os.truncate(path, 1000), lambda path: os.truncate(path, 0)]
-)
+@pytest.mark.parametrize("damage", [flip_bits, lambda path: os.truncate(path, 1000), lambda path: os.truncate(path, 0)])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(damage, monkeypatch, capsys):
     cut_off_after(5, monkeypatch)
     damage(NEWER)
@@ -85,8 +84,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(damage, mon
 
 def test_with_both_checkpoints_damaged_nothing_is_thrown_away_unasked(monkeypatch):
     cut_off_after(5, monkeypatch)
-    flip_a_byte(NEWER)
-    flip_a_byte(OLDER)
+    flip_bits(NEWER)
+    flip_bits(OLDER)
     with pytest.raises(InputError, match="are damaged"):
         run("level1", **OPTIONS)
     assert NEWER.exists()
