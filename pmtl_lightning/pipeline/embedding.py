@@ -16,7 +16,6 @@ from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.text import text_key
 from pmtl_lightning.config import Modality
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch
 from pmtl_lightning.pipeline.shards import Features, write_shard
 from pmtl_lightning.progress import Progress, tracked
@@ -38,7 +37,7 @@ def _batches(products: Iterable[Product]) -> Iterator[Batch]:
 
 @dataclass
 class GalleryBuilder:
-    """`pending` keeps the work of a build that is cut off. `caches` are those of runs."""
+    """`pending` keeps the work of a build that is cut off. `lent` are this encoder's features in runs' caches."""
 
     folder: Path
     encoders: Encoders
@@ -46,7 +45,7 @@ class GalleryBuilder:
     products: Iterable[Product]
     pending: Path
     before: Gallery | None
-    caches: Sequence[Path] = ()
+    lent: Sequence[Path] = ()
     categorises: bool = False
     only: Collection[str] | None = None
     embedded: int = 0
@@ -60,7 +59,7 @@ class GalleryBuilder:
         width, keys = self.encoders.width(self.modality), np.array([item.key for item in items], np.uint64)
         row_of = self.before.row_of_key if self.before else {}
         old_rows = np.array([row_of.get(item.key, -1) for item in items], int)
-        shards = [self.pending / self.modality, *self._lent()]
+        shards = [self.pending / self.modality, *self.lent]
         lacking = (old_rows < 0) & ~Features(shards, keys, width).present(range(len(keys))).numpy()
         categories = self._known_categories(items)
         todo = {item.key: number for number, item, lacks in zip(numbers, items, lacking, strict=True) if lacks}
@@ -81,12 +80,6 @@ class GalleryBuilder:
             return vectors
 
         return Gallery.write(self.folder, items, width, read, self.before)
-
-    def _lent(self) -> list[Path]:
-        source = self.encoders.source(self.modality)
-        if not (isinstance(source, ExtractorScorer) and self.caches):
-            return []
-        return [cache / source.network.encoder.cache_name for cache in self.caches]
 
     def survey(self) -> None:
         """Find the rows that can be indexed, and store their thumbnails."""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.catalog.products import ProductReader, is_fetched
@@ -15,6 +15,7 @@ from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.config import Columns, Data, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest, digest_files, flush_tree, locked, naming_a_full_disk, read_json, write_json
+from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.folder import MODEL_FILE
 from pmtl_lightning.pipeline.embedding import GalleryBuilder
 from pmtl_lightning.pipeline.pretrained import local_weights
@@ -69,6 +70,14 @@ class _Build:
         self.holds = self._holds()
         self._refuse_lost_columns()
         self.encoders = self._encoders()
+        # Named now: the name stands for the exact weights, and embedding may round them.
+        self.lent = {
+            modality: [request.model.parent / "cache" / member.network.encoder.cache_name]
+            for modality in get_args(Modality)
+            if request.model
+            and self.encoders.offers(modality)
+            and isinstance(member := self.encoders.source(modality), ExtractorScorer)
+        }
         self.kept = old["galleries"] if old.get("encoders") == self.encoders.folder.name else {}
         self.galleries: dict[str, str] = {}
         self.has_ids: dict[str, bool] = {}
@@ -158,9 +167,9 @@ class _Build:
             before = None
         self.galleries[role], self.has_ids[role] = f"{role}-{uuid.uuid4().hex[:16]}", bool(reader and reader.id)
         pending = self.out / self.encoders.folder.name.replace("encoders", "pending")
-        caches = [self.request.model.parent / "cache"] if self.request.model else []
+        lent = self.lent.get(modality, [])
         folder = self.out / self.galleries[role]
-        builder = GalleryBuilder(folder, self.encoders, modality, reader or (), pending, before, caches, **options)
+        builder = GalleryBuilder(folder, self.encoders, modality, reader or (), pending, before, lent, **options)
         builder.survey()
         failed = [(line, why) for line, _, why in builder.left_out if why.startswith("photo") and "URL" not in why]
         rows, limit = len(builder.items) + len(failed), self.request.data.max_failed_photos
