@@ -18,7 +18,7 @@ VECTORS_FILE, LISTS_FILE, LAYOUT_FILE = "vectors.npy", "lists.faiss", "lists.npz
 EXACT_UP_TO = 50_000
 ROWS_AT_ONCE = 32_768
 SAMPLES_PER_LIST = 32
-# The scan is made long enough to reach this share of the ten nearest neighbours of a sample of the rows.
+# Each of the two limits of a scan reaches this share of the ten nearest neighbours of a sample of the rows.
 RECALL, SAMPLE_QUERIES, SHORTEST_SCAN = 0.985, 400, 500
 GPU_MOST_HITS, GPU_FEWEST_QUERIES = 2048, 16  # FAISS's limit; fewer queries would not repay copying the slice
 GPU_BYTES = 1 << 29
@@ -100,6 +100,7 @@ class _Lists:
                 layout["list_of_row"],
                 int(layout["scan"]),
             )
+            self.margin, self.usual = float(layout["margin"]), float(layout["usual"])
         self.latest: tuple[Span, np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def _within(self, span: Span) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -111,7 +112,11 @@ class _Lists:
         return latest[1:]
 
     def candidates(self, queries: np.ndarray, count: int, span: Span, scan: int) -> np.ndarray:
-        """From the nearest lists that hold rows of the span, as many as it takes to see `scan` of those rows."""
+        """From the nearest lists that hold rows of the span, until `scan` of those rows are seen.
+
+        It stops sooner at a list that is `margin` further off than the nearest, as it soon is around a small leaf.
+        That does not hold for a query which is further from every list than is `usual` for a row.
+        """
         import faiss
 
         held, centroids, sizes = self._within(span)
@@ -122,7 +127,10 @@ class _Lists:
             if seen[:, -1].min() >= scan:
                 break
             probes = min(len(held), 2 * probes)
-        lists = np.where(seen - sizes[order] < scan, held[order], -1)
+        before, near = seen - sizes[order], (cosines >= cosines[:, :1] - self.margin) | (cosines[:, :1] < self.usual)
+        lists = np.where(
+            (before < min(scan, max(SHORTEST_SCAN, 4 * count))) | (near & (before < scan)), held[order], -1
+        )
         selector = faiss.IDSelectorRange(*span, True)  # rows rise within each list, so FAISS can bisect
         options = faiss.SearchParametersIVF()
         options.sel, options.nprobe = selector, probes
@@ -156,18 +164,23 @@ def _write_lists(folder: Path, vectors: np.ndarray, centroids: np.ndarray | None
         list_of_row[start : start + len(block)] = nearest = exact(block, centroids, 1).rows[:, 0]
         add_preassigned(index, block, nearest)
     faiss.write_index(index, str(folder / LISTS_FILE))
-    scan = _scan_length(vectors, centroids, list_of_row)
-    np.savez(folder / LAYOUT_FILE, centroids=centroids, list_of_row=list_of_row, scan=scan)
+    scan, margin, usual = _limits(vectors, centroids, list_of_row)
+    np.savez(folder / LAYOUT_FILE, centroids=centroids, list_of_row=list_of_row, scan=scan, margin=margin, usual=usual)
 
 
-def _scan_length(vectors: np.ndarray, centroids: np.ndarray, list_of_row: np.ndarray) -> int:
+def _limits(vectors: np.ndarray, centroids: np.ndarray, list_of_row: np.ndarray) -> tuple[int, float, float]:
     queries = vectors[np.random.default_rng(1).choice(len(vectors), SAMPLE_QUERIES)]
     cosines, neighbours = exact(queries, vectors, 200)
     # Copies, such as a product's sizes, share a list. The row's own say nothing, and a neighbour's count once.
     distinct = (cosines < SAME) & (np.diff(cosines, prepend=1) < -1e-6)
     telling = distinct & (distinct.cumsum(1) <= 10)
-    order = np.argsort(-queries @ centroids.T, 1)
+    if not telling.any():
+        return len(vectors) // 10, 2.0, 0.0
+    nearness = queries @ centroids.T
+    gaps = nearness.max(1, keepdims=True) - np.take_along_axis(nearness, list_of_row[neighbours], 1)
+    order = np.argsort(-nearness, 1)
     sizes = np.bincount(list_of_row, minlength=len(centroids))[order]
     seen_before = np.take_along_axis(sizes.cumsum(1) - sizes, order.argsort(1), 1)
     needed = np.take_along_axis(seen_before, list_of_row[neighbours], 1)[telling]
-    return max(SHORTEST_SCAN, int(np.quantile(needed, RECALL)) + 1 if len(needed) else len(vectors) // 10)
+    scan, margin = (float(np.quantile(own, RECALL)) for own in (needed, gaps[telling]))
+    return max(SHORTEST_SCAN, int(scan) + 1), margin, float(np.quantile(nearness.max(1), 1 - RECALL))
