@@ -169,6 +169,7 @@ def stand_in(asked, refuses):
         project = {"id": "p", "name": "shop", "entity": {"id": "e", "name": "me"}}
         answers = {
             "viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}},
+            "createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []},
             "serverInfo": {"features": []},
             "model": {**project, "bucket": None},
             "upsertBucket": {"bucket": {"id": values.get("name"), "name": values.get("name"), "project": project}},
@@ -186,7 +187,7 @@ def test_a_server_that_refuses_artifacts_or_the_key_does_not_stop_the_training(r
         finished = command("run", "fe-ngram", "-c", "tiny", "--wandb", env=environment)
     assert finished.returncode == 0, finished.stderr
     if refuses:
-        assert "W&B did not take an artifact" in finished.stderr
+        assert "W&B failed, and some records" in finished.stderr
         stored = {json.loads(path.read_text())["id"] for path in Path("runs/default").glob("*/stage.json")}
         assert {values["name"] for operation, values in asked if operation == "runresumestatus"} == stored
     else:

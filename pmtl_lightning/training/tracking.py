@@ -25,6 +25,18 @@ def sweep_trial() -> str | None:
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
+@contextmanager
+def _surviving() -> Iterator[None]:
+    """wandb's service can die, and its errors share no base class. The figures are in local files anyway."""
+    try:
+        yield
+    except Exception as error:
+        _say_once(f"W&B failed, and some records will be missing there ({first_line(error)}). Going on.")
+
+
+_say_once = cache(say)
+
+
 @dataclass(frozen=True)
 class Tracker:
     """With no `run`, as when W&B is off and on every rank but the first, it does nothing."""
@@ -35,11 +47,13 @@ class Tracker:
     def under(self, name: str) -> "Tracker":
         return Tracker(self.run, f"{self.prefix}{name}/")
 
+    @_surviving()
     def curves(self) -> None:
         """Plot by our own step. W&B's only rises, and a resumed stage repeats the steps since its checkpoint."""
         if self.run:
             self.run.define_metric(f"{self.prefix}train/*", step_metric=f"{self.prefix}train/step")
 
+    @_surviving()
     def log(self, values: Mapping[str, Any]) -> None:
         if self.run:
             self.run.log({self.prefix + key: value for key, value in values.items() if value is not None})
@@ -47,16 +61,11 @@ class Tracker:
     def attempt(self, work: Callable[[], object], seconds: float = SECONDS_TO_CONNECT) -> None:
         """For calls that wait for W&B's server, whose faults must neither stop a job nor hold its GPUs."""
 
-        def guarded() -> None:
-            try:
-                work()
-            except Exception as error:
-                say(f"W&B did not take an artifact or a table ({first_line(error)}). Going on.")
-
-        thread = threading.Thread(target=guarded, daemon=True)
+        thread = threading.Thread(target=_surviving()(work), daemon=True)
         thread.start()
         thread.join(seconds)
 
+    @_surviving()
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         if self.run and rows:
             import wandb
@@ -70,15 +79,22 @@ def tracked_run(settings: Wandb, folder: Path, **identity: Any) -> Iterator[Trac
     if settings.mode == "none":
         yield Tracker()
         return
-    run = _start(settings, folder, identity)
+    run = None
+    with _surviving():
+        run = _start(settings, folder, identity)
+    failure: BaseException | None = None
     try:
         yield Tracker(run)
     except BaseException as error:
-        if isinstance(error, SystemExit) and not sweep_trial():  # an agent would queue a trial that it stopped itself
-            run.mark_preempting()
-        run.finish(exit_code=1)
+        failure = error
         raise
-    run.finish()
+    finally:
+        with _surviving():
+            # A sweep's agent would queue again a trial that it stopped itself.
+            if run and isinstance(failure, SystemExit) and not sweep_trial():
+                run.mark_preempting()
+            if run:
+                run.finish(exit_code=int(failure is not None))
 
 
 def _start(settings: Wandb, folder: Path, identity: dict[str, Any]) -> Any:
@@ -112,17 +128,12 @@ def _start(settings: Wandb, folder: Path, identity: dict[str, Any]) -> Any:
                 say(f"W&B: {run.url}")
                 return run
             _unreachable.append("W&B has no key. ")
-        except Exception as error:  # wandb's errors share no base class
+        except Exception as error:
             _unreachable.append(f"W&B refused or did not answer ({first_line(error)}). ")
             # The failed run keeps its id until wandb's service ends, which would end a caller's own run too.
             if not wandb.run:
                 wandb.teardown()
             elif "id" in identity:
                 identity["id"] += "-offline"
-    _say_offline(folder)
+    _say_once(f"{''.join(_unreachable)}Tracking offline. To upload: wandb sync {folder}/wandb/offline-run-*")
     return init("offline")
-
-
-@cache
-def _say_offline(folder: Path) -> None:
-    say(f"{''.join(_unreachable)}Tracking offline. To upload: wandb sync {folder}/wandb/offline-run-*")
