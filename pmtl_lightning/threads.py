@@ -12,6 +12,12 @@ R = TypeVar("R")
 MOST_THREADS = 32
 
 
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while some := list(islice(remaining, size)):
+        yield some
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -19,10 +25,10 @@ def cores() -> int:
 def in_threads(work: Callable[[T], R], items: Iterable[T], chunk: int = 16, *, remote: bool = False) -> Iterator[R]:
     """`map`, in order, and only a little ahead of its reader. `remote` work mostly waits, so it gets more threads."""
     workers, chunk = (MOST_THREADS, 2) if remote else (min(cores(), MOST_THREADS), chunk)
-    remaining, pool = iter(items), ThreadPoolExecutor(workers)
+    pool = ThreadPoolExecutor(workers)
     try:
         pending = []
-        while part := list(islice(remaining, chunk)):
+        for part in chunks(items, chunk):
             pending.append(pool.submit(list, map(work, part)))
             if len(pending) > workers:
                 yield from pending.pop(0).result()

@@ -4,12 +4,12 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import replacing
+from pmtl_lightning.threads import chunks
 
 FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)[=+\-@\t\r]")
 PARQUET_GROUP_ROWS = 8192
@@ -44,9 +44,8 @@ def _parquet(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[An
 
     types = {str: pa.string(), float: pa.float64(), int: pa.int64(), bytes: pa.binary()}
     schema = pa.schema({name: types[kind] for name, kind in columns.items()})
-    remaining = iter(rows)
     with pq.ParquetWriter(path, schema) as writer:
-        while group := list(islice(remaining, PARQUET_GROUP_ROWS)):
+        for group in chunks(rows, PARQUET_GROUP_ROWS):
             writer.write_table(pa.table([list(column) for column in zip(*group, strict=True)], schema=schema))
 
 

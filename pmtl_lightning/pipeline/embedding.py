@@ -1,7 +1,7 @@
 """One gallery of an index, from a table. Only what no earlier gallery, cut-off build or run's cache has is embedded."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -22,17 +22,11 @@ from pmtl_lightning.progress import Progress, tracked
 from pmtl_lightning.search.encoders import Encoders
 from pmtl_lightning.search.gallery import THUMBNAILS_FILE, Gallery, Item
 from pmtl_lightning.taxonomy import Node
-from pmtl_lightning.threads import in_threads
+from pmtl_lightning.threads import chunks, in_threads
 
 ROWS_AT_ONCE = 128
 SECONDS_BETWEEN_SHARDS = 30
 LONGEST_TITLE = 300
-
-
-def _batches(products: Iterable[Product]) -> Iterator[Batch]:
-    remaining = iter(products)
-    while some := list(islice(remaining, ROWS_AT_ONCE)):
-        yield Batch(some)
 
 
 @dataclass
@@ -62,14 +56,14 @@ class GalleryBuilder:
         shards = [self.pending / self.modality, *self.lent]
         lacking = (old_rows < 0) & ~Features(shards, keys, width).present(range(len(keys))).numpy()
         categories = self._known_categories(items)
-        todo = {item.key: number for number, item, lacks in zip(numbers, items, lacking, strict=True) if lacks}
+        unembedded = {item.key: number for number, item, lacks in zip(numbers, items, lacking, strict=True) if lacks}
         unsorted = {
             item.content: number
             for number, item in zip(numbers, items, strict=True)
             if item.predicted and item.content not in categories
         }
         by_number = dict(zip(numbers, items, strict=True))
-        self._embed({number: by_number[number] for number in (*todo.values(), *unsorted.values())})
+        self._embed({number: by_number[number] for number in (*unembedded.values(), *unsorted.values())})
         categories, features = self._known_categories(items), Features(shards, keys, width)
         items = [item._replace(category=categories[item.content]) if item.predicted else item for item in items]
 
@@ -131,12 +125,12 @@ class GalleryBuilder:
             known |= {content: paths[leaf] for content, leaf, present in found if present}
         return known
 
-    def _embed(self, todo: dict[int, Item]) -> None:
+    def _embed(self, wanted: dict[int, Item]) -> None:
         held: dict[str, list[tuple[int, np.ndarray]]] = {self.modality: [], "leaves": []}
-        items, saved = (todo[number] for number in sorted(todo)), time.monotonic()
-        products = (product for number, product in enumerate(self.products if todo else ()) if number in todo)
-        with Progress("Embedding", len(todo)) as progress:
-            for batch in _batches(products):
+        items, saved = (wanted[number] for number in sorted(wanted)), time.monotonic()
+        products = (product for number, product in enumerate(self.products if wanted else ()) if number in wanted)
+        with Progress("Embedding", len(wanted)) as progress:
+            for batch in map(Batch, chunks(products, ROWS_AT_ONCE)):
                 own, vectors = list(islice(items, len(batch.products))), self.encoders.embed(batch, self.modality)[0]
                 if batch.keys(self.modality) != [item.key for item in own]:
                     raise InputError("The table or a photo changed while it was indexed. Run the command again.")
@@ -147,11 +141,11 @@ class GalleryBuilder:
                     held["leaves"] += [(item.content, leaf) for item, leaf in zip(own, leaves, strict=True)]
                 self.embedded += len(own)
                 progress.advance(len(own))
-                if self.embedded == len(todo) or time.monotonic() - saved >= SECONDS_BETWEEN_SHARDS:
+                if self.embedded == len(wanted) or time.monotonic() - saved >= SECONDS_BETWEEN_SHARDS:
                     for name, pairs in ((name, pairs) for name, pairs in held.items() if pairs):
                         keys, values = zip(*pairs, strict=True)
                         write_shard(self.pending / name, np.array(keys, np.uint64), np.stack(values))
                         pairs.clear()
                     saved = time.monotonic()
-        if self.embedded < len(todo):
+        if self.embedded < len(wanted):
             raise InputError("The table lost rows while it was indexed. Run the command again.")

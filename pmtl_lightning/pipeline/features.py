@@ -41,8 +41,8 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
 
     # A feature's last bits depend on its batch. Ranks take whole blocks and shards end with one, so a row meets the
     # same batch after an interruption, and on any number of ranks.
-    todo, block = ranks.on_first(missing), PHOTOS_AT_ONCE if isinstance(encoder, PooledEncoder) else TEXTS_AT_ONCE
-    own = [row for start in ranks.share(range(0, len(todo), block)) for row in todo[start : start + block]]
+    uncached, block = ranks.on_first(missing), PHOTOS_AT_ONCE if isinstance(encoder, PooledEncoder) else TEXTS_AT_ONCE
+    own = [row for start in ranks.share(range(0, len(uncached), block)) for row in uncached[start : start + block]]
     machine = context.job.config.machine
     mixed = encoder.in_bf16() if own and precision(machine, ranks.device) == "bf16-mixed" else nullcontext()
     done, saved, held = 0, time.monotonic(), []
@@ -55,10 +55,10 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
                 write_shard(folder, keys[own[done : done + count]], torch.cat(held).numpy())
                 done, saved, held = done + count, time.monotonic(), []
     ranks.gather([])  # wait for the other ranks' shards
-    if todo:
-        context.tracker.log({"features/rows_per_second": len(todo) / (time.monotonic() - progress.started)})
+    if uncached:
+        context.tracker.log({"features/rows_per_second": len(uncached) / (time.monotonic() - progress.started)})
     found = Features([folder], keys, encoder.width)
-    if not found.present(todo).all():
+    if not found.present(uncached).all():
         raise OSError(f"Features that another rank wrote are not in {folder}. Run the command again.")
     return found
 

@@ -23,6 +23,7 @@ from pmtl_lightning.search.gallery import Gallery
 from pmtl_lightning.search.ranking import PATH_FLOOR, Hits, as_hits, bridged, likeliest_paths, within
 from pmtl_lightning.search.vectors import Span
 from pmtl_lightning.taxonomy import Node, node_key, show
+from pmtl_lightning.threads import chunks
 
 QUERIES_AT_ONCE = 128
 SCORE_DIGITS = 6
@@ -155,9 +156,8 @@ class Index:
     def _stream(
         self, products: Iterable[Product], by: Modality, settings: Search, own_rows: "_OwnRows"
     ) -> Iterator[Answer]:
-        remaining = iter(products)
         with Progress("Searching", unit="queries") as progress:
-            while some := list(islice(remaining, QUERIES_AT_ONCE)):
+            for some in chunks(products, QUERIES_AT_ONCE):
                 # The model must see only what the query is: a photo without its title, or a title without its photo.
                 bare = [
                     Product(own.line, own.id, photos=own.photos)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from pmtl_lightning.config import Machine
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.placement import Placement
+from pmtl_lightning.threads import chunks
 from pmtl_lightning.training.alarm import Alarm, Report, print_failure
 from pmtl_lightning.training.batches import share_of
 
@@ -60,8 +61,7 @@ class Ranks:
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """`map` over a stream that every rank reads. The ranks take its items in turn, and all get every result."""
-        remaining = iter(items)
-        while turn := list(itertools.islice(remaining, self.size)):
+        for turn in chunks(items, self.size):
             yield from self.gather([work(item) for item in turn[self.rank : self.rank + 1]])
 
 
