@@ -27,6 +27,7 @@ __all__ = [
     "check",
     "compare",
     "evaluate",
+    "export",
     "index",
     "init",
     "load",
@@ -35,6 +36,7 @@ __all__ = [
     "predict",
     "run",
     "search",
+    "serve",
 ]
 
 # A subpackage's first import sets its name in this module. Done now, it cannot replace the verb `search` later.
@@ -95,36 +97,80 @@ def check(
     return {**found.summary(), "proposed_columns": proposed and proposed.model_dump()}
 
 
-def load(path: StrPath, device: str | None = None, root: str | None = None) -> Model:
-    """Load a stage's folder, or the latest target of a run folder, on a GPU if there is one."""
+def load(path: StrPath, device: str | None = None, root: str | None = None, *, trusted: Rows | None = None) -> Model:
+    """Load an export, a stage's folder, or the latest target of a run folder, on a GPU if there is one.
+
+    With `trusted`, its precision promise rests on that table's labels.
+    """
     from pmtl_lightning.model.folder import find_model
 
     folder = find_model(Path(path))  # a wrong path is refused before torch loads
     from pmtl_lightning.model.model import Model
+    from pmtl_lightning.pipeline.inference import trusting
 
-    return Model(folder, device, root)
+    return trusting(Model(folder, device, root), trusted)
 
 
 def evaluate(
-    model: StrPath | Model, rows: Rows, *, devices: int | None = None, root: str | None = None
+    model: StrPath | Model,
+    rows: Rows,
+    *,
+    by: str | None = None,
+    baseline: Rows | None = None,
+    report: StrPath | None = None,
+    devices: int | None = None,
+    root: str | None = None,
 ) -> dict[str, Any]:
-    """A model's metrics on a labelled table, DataFrame or list of dicts."""
+    """A model's metrics on a labelled table, DataFrame or list of dicts. `report` names an HTML file to write."""
+    from pmtl_lightning.pages import require_page_name
     from pmtl_lightning.pipeline import inference
 
-    return inference.with_model(_path_or_model(model), devices, root, partial(inference.evaluate, rows))
+    if page := Path(report) if report else None:
+        require_page_name(page)
+    work = partial(inference.evaluate, rows, by, baseline, page)
+    return inference.with_model(_path_or_model(model), devices, root, work)
 
 
 def predict(
-    model: StrPath | Model, rows: Rows, out: StrPath, *, devices: int | None = None, root: str | None = None
+    model: StrPath | Model,
+    rows: Rows,
+    out: StrPath,
+    *,
+    min_precision: float | None = None,
+    trusted: Rows | None = None,
+    top_k: int = 1,
+    parent_column: str | None = None,
+    devices: int | None = None,
+    root: str | None = None,
 ) -> dict[str, int]:
     """Stream predictions into a CSV, Parquet or JSON Lines file. Returns how many rows got each note, or none."""
+    from pmtl_lightning.config import Ask
     from pmtl_lightning.pipeline import inference
+    from pmtl_lightning.recipes import validate
 
-    if "://" in str(out):
-        raise InputError(f"Predictions are written to a disk, and {out} is a URL.")
-    if isinstance(rows, str | PathLike) and Path(out).resolve() == Path(rows).resolve():
-        raise InputError(f"The predictions would replace the table {rows}. Name another output file.")
-    return inference.with_model(_path_or_model(model), devices, root, partial(inference.predict, rows, Path(out)))
+    ask = validate(Ask, {"min_precision": min_precision, "top_k": top_k})
+    if trusted is not None and not min_precision:
+        raise InputError("--trusted goes with --min-precision.")
+    work = partial(inference.predict, rows, _output(out, rows, trusted), ask, parent_column, trusted)
+    return inference.with_model(_path_or_model(model), devices, root, work)
+
+
+def export(model: StrPath, out: StrPath, *, onnx: bool = False, trusted: Rows | None = None) -> dict[str, Any]:
+    """Write a folder that predicts with no network and no run folder. Returns what its `export.json` holds."""
+    from pmtl_lightning.pipeline.exporting import export
+
+    return export(Path(model), _output(out), onnx, trusted)
+
+
+def serve(model: StrPath, *, index: StrPath | None = None, **settings: Any) -> None:
+    """Answer HTTP requests until a signal comes. `settings` are `host`, `port` and `queue`."""
+    from pmtl_lightning.config import Serving
+    from pmtl_lightning.recipes import validate
+    from pmtl_lightning.server.listening import listen, server_on
+
+    serving = validate(Serving, settings)
+    with listen(serving) as socket:  # a port that is taken is refused before the model loads
+        server_on(socket, load(model), open_index(index) if index else None, serving).run([socket])
 
 
 def index(
@@ -170,3 +216,12 @@ def search(index: StrPath | Index, *, score: bool = False, sheet: StrPath | None
 
 def _path_or_model(model: StrPath | Model) -> Path | Model:
     return Path(model) if isinstance(model, str | PathLike) else model
+
+
+def _output(out: StrPath, *inputs: Rows | None) -> Path:
+    if "://" in str(out):
+        raise InputError(f"Results are written to a disk, and {out} is a URL.")
+    for table in inputs:
+        if isinstance(table, str | PathLike) and Path(out).resolve() == Path(table).resolve():
+            raise InputError(f"The results would replace the table {table}. Name another output file.")
+    return Path(out)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import shlex
 import sys
@@ -15,6 +16,7 @@ import pmtl_lightning as api
 from pmtl_lightning import terminal
 from pmtl_lightning.errors import InputError, printable
 from pmtl_lightning.placement import is_first_rank
+from pmtl_lightning.progress import say
 from pmtl_lightning.sigterm import exiting_on_sigterm
 
 app = typer.Typer(
@@ -28,7 +30,7 @@ app = typer.Typer(
 
 Stage = Annotated[str | None, Argument(help="The target, such as level2. By default, the recipe's best model.")]
 Table = Annotated[str, Argument(help="CSV, TSV, xlsx, Parquet or JSON Lines, at a path or URL; or a tree of photos.")]
-Model = Annotated[Path, Argument(help="A run folder, or one stage's folder in it.")]
+Model = Annotated[Path, Argument(help="A run folder, one stage's folder in it, or an export.")]
 Data = Annotated[str | None, Option(metavar="TABLE", help="The catalog to train on.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default, runs/RECIPE.")]
 Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="The method, such as default or pmtl.")]
@@ -39,6 +41,7 @@ Force = Annotated[bool, Option("--force", help="Build stale stages again.")]
 From = Annotated[Path | None, Option("--from", metavar="RUN", help="Take the stages that match from this run.")]
 Wandb = Annotated[bool, Option("--wandb", help="Track the run in Weights & Biases.")]
 Root = Annotated[str | None, Option(metavar="URL", help="Fetch photos under this URL. By default, as in training.")]
+Trusted = Annotated[str | None, Option(metavar="TABLE", help="Rest the precision promise on these labels.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -79,6 +82,7 @@ def run(
     if result.catalog["findings"]:
         print(f"The rows behind each finding are in {prepared / FINDINGS_FILE}.")
     if result.metrics:
+        print(f"The report is {result.report}.")
         generated = prepared / GENERATED_FILE
         _suggest("predict", result.model, generated if generated.exists() else "TABLE", "-o", "predictions.csv")
 
@@ -150,9 +154,24 @@ def check(table: Table, configs: Configs = None, sets: Sets = None, as_json: Jso
 
 
 @app.command()
-def evaluate(model: Model, table: Table, devices: Devices = None, root: Root = None, as_json: Json = False) -> None:
-    """Measure a model on a labelled table."""
-    (_print_json if as_json else terminal.show_metrics)(api.evaluate(model, table, devices=devices, root=root))
+def evaluate(
+    model: Model,
+    table: Table,
+    by: Annotated[str | None, Option(metavar="COLUMN", help="Also for each value of this column.")] = None,
+    baseline: Annotated[str | None, Option(metavar="PREDICTIONS", help="Compare with these ids and paths.")] = None,
+    report: Annotated[str | None, Option(metavar="FILE|none", help="By default, TABLE.report.html here.")] = None,
+    devices: Devices = None,
+    root: Root = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a model on a labelled table, and write a report."""
+    if report is None and os.access(".", os.W_OK):
+        report = f"{Path(table.partition('?')[0]).absolute().stem}.report.html"
+    page = None if report == "none" else report
+    metrics = api.evaluate(model, table, by=by, baseline=baseline, report=page, devices=devices, root=root)
+    (_print_json if as_json else terminal.show_metrics)(metrics)
+    if page:
+        (say if as_json else print)(f"The report is {printable(page)}.")
 
 
 @app.command()
@@ -160,13 +179,42 @@ def predict(
     model: Model,
     table: Table,
     out: Annotated[str, Option("--out", "-o", metavar="OUT", help="A .csv, .parquet or .jsonl file.")],
+    min_precision: Annotated[float | None, Option(metavar="P", help="Add safe_category, as right as 0.97.")] = None,
+    trusted: Trusted = None,
+    top_k: Annotated[int, Option(metavar="N", help="The likeliest N paths.")] = 1,
+    parent_column: Annotated[str | None, Option(metavar="COLUMN", help="Predict below the path in it.")] = None,
     devices: Devices = None,
     root: Root = None,
 ) -> None:
     """Write a category and a confidence for each row of a table."""
-    notes = api.predict(model, table, out, devices=devices, root=root)
+    asked: dict[str, Any] = {"min_precision": min_precision, "top_k": top_k, "parent_column": parent_column}
+    notes = api.predict(model, table, out, trusted=trusted, devices=devices, root=root, **asked)
     print(f"Wrote {sum(notes.values()):,} rows to {out}.")
     terminal.show_notes(notes)
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="A new folder, or an earlier export.")],
+    onnx: Annotated[bool, Option("--onnx", help="Also write the neural networks as ONNX.")] = False,
+    trusted: Trusted = None,
+) -> None:
+    """Write a folder that predicts with no network and no run folder."""
+    terminal.show_export(api.export(model, out, onnx=onnx, trusted=trusted), out)
+    _suggest("serve", out)
+
+
+@app.command()
+def serve(
+    model: Model,
+    index: Annotated[Path | None, Option("--index", metavar="INDEX", help="Also search this index.")] = None,
+    host: Annotated[str, Option(metavar="H", help="0.0.0.0 opens it to the network, with no login.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N")] = 8000,
+    queue: Annotated[int, Option(metavar="ROWS", help="With this many waiting, answer 503.")] = 1024,
+) -> None:
+    """Predict and search over HTTP."""
+    api.serve(model, index=index, host=host, port=port, queue=queue)
 
 
 @app.command()

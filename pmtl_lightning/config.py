@@ -20,6 +20,7 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
+TOP_LEAVES = 32  # how many of a row's scores are stored, fused and calibrated
 URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 Url = Annotated[str, Field(pattern="^" + URL.pattern)]
@@ -251,6 +252,19 @@ class Config(Settings):
     outputs: Names = []
     stages: dict[str, dict[str, Any]] = {}
     every: dict[str, dict[str, Any]] = {}
+
+
+class Ask(Settings):
+    """What a prediction holds beside the best path."""
+
+    min_precision: Annotated[float, Field(gt=0, lt=1)] | None = None
+    top_k: Annotated[int, Field(ge=1, le=TOP_LEAVES)] = 1
+
+
+class Serving(Settings):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    queue: PositiveInt = 1024
 
 
 class Search(Settings):

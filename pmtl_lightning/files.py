@@ -6,7 +6,7 @@ import os
 import shutil
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -116,3 +116,9 @@ def digest_files(*paths: Path) -> str:
             while block := file.read(1 << 20):
                 state.update(block)
     return state.hexdigest()
+
+
+def copy_files(source: Path, files: Iterable[Path], target: Path, copy: Callable[[Path, Path], Any]) -> None:
+    for file in files:
+        (target / file).parent.mkdir(parents=True, exist_ok=True)
+        copy(source / file, target / file)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 WIDTH_OF_A_LOG = 160
 WORST_CLASSES = 10
 EXAMPLES = 3
+SEGMENTS = 30
+PROMISE = {"precision": "delivers, %", "answered": "rows answered", "with_a_leaf": "with a leaf"}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
@@ -134,7 +136,7 @@ def show_recipes(comparison: "Comparison") -> None:
         + "."
     )
     print("Impossible raw: each level's best class, before decoding, forms no path. Predictions always do.")
-    print(f"The table is in {comparison.folder / 'comparison.csv'}.")
+    print(f"The table is in {comparison.table}.")
 
 
 def show_metrics(metrics: Mapping[str, Any]) -> None:
@@ -148,6 +150,14 @@ def show_metrics(metrics: Mapping[str, Any]) -> None:
         f"Leaves: accuracy {_percent(metrics['leaf_accuracy'])}, macro-F1 {_percent(metrics['macro_f1'])}. "
         f"Hierarchical F1 {_percent(metrics['hierarchical_f1'])}.\n"
     )
+    promises = ([f"{own['asked']:.0%}", *(_percent(own[key]) for key in PROMISE)] for own in metrics["promises"])
+    _table(["--min-precision", *PROMISE.values()], promises, right=range(4))
+    if metrics["calibration_error"] is not None:
+        print(f"Calibration error {metrics['calibration_error']:.3f}.\n")
+    if "by" in metrics:
+        _show_segments(metrics["by"])
+    if "baseline" in metrics:
+        show_difference(metrics["baseline"], "baseline")
     deepest = max(row["level"] for row in metrics["per_class"])
     missed = [row for row in metrics["per_class"] if row["level"] == deepest and row["accuracy"] < 1]
     missed.sort(key=lambda row: row["rows"] * (row["accuracy"] - 1))
@@ -162,6 +172,45 @@ def show_metrics(metrics: Mapping[str, Any]) -> None:
     for why, count in metrics["rows_left_out"].items():
         print(f"{count:,} rows left out: {why}.")
     _show_gaps(metrics, "")
+
+
+def _show_segments(by: Mapping[str, Any]) -> None:
+    rows = (
+        (own["value"] or "(empty)", own["rows"], _percent(*own["accuracy"]), _percent(own["macro_f1"]))
+        for own in by["segments"][:SEGMENTS]
+    )
+    more = " (--json has more)" * (len(by["segments"]) > SEGMENTS)
+    _table([printable(by["column"]) + more, "rows", "accuracy by level, %", "macro-F1"], rows, right=[1, 2, 3])
+
+
+def show_difference(paired: Mapping[str, Any], other: str) -> None:
+    rows = (
+        (
+            name,
+            _percent(own["accuracy"]),
+            _percent(own["baseline_accuracy"]),
+            f"{100 * own['difference']:+.2f}",
+            " to ".join(f"{100 * end:+.2f}" for end in own["interval"]),
+            own["fixed"],
+            own["broken"],
+        )
+        for name, own in [*enumerate(paired["by_level"], 1), ("whole path", paired)]
+        if own
+    )
+    _table(["level", "accuracy, %", other, "difference", "95% interval", "fixed", "broken"], rows, right=range(1, 7))
+    if paired["rows_missing"]:
+        print(f"{paired['rows_missing']:,} rows are not in the {other}, and are left out of that table.\n")
+    if paired["regressions"]:
+        worst = ([own[key] for key in ("category", "rows", "broken", "fixed", "now")] for own in paired["regressions"])
+        _table(["worst regressions", "rows", "broken", "fixed", "now taken for"], worst, right=[1, 2, 3])
+
+
+def show_export(summary: Mapping[str, Any], folder: str) -> None:
+    print(f"{printable(folder)} holds the model {summary['id']}, in {summary['bytes'] / 1e6:,.1f} MB.")
+    if graphs := summary.get("onnx"):
+        whole = "model.onnx" in graphs
+        print(f"onnx/ holds {'the whole model' if whole else 'its neural members'}: {', '.join(graphs)}.")
+        print("onnx/graphs.json describes their inputs." + " The fusion of their scores is not in ONNX." * (not whole))
 
 
 def show_index(summary: Mapping[str, Any], folder: str) -> None:

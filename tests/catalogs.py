@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import io
+import random
 import socket
 import subprocess
 import sys
@@ -103,3 +104,24 @@ def serving(app):
         yield f"http://127.0.0.1:{server.port}"
     finally:
         server.shutdown()
+
+
+SCRIPT = "<script>alert(1)</script>"
+
+
+def vague_titles(count, seed, prefix="r"):
+    """Twelve leaves in three departments. A title's words only lean towards its leaf, so the best model errs."""
+    chance = random.Random(seed)
+
+    def word(*key):
+        return "".join(random.Random(str(key)).choices("bcdfghklmnprstvzaeiou", k=7))
+
+    rows = []
+    for number in range(count):
+        department, shelf = chance.randrange(3), chance.randrange(4)
+        kinds = chance.choices(
+            [(department, shelf), (department,), (chance.randrange(3), chance.randrange(4)), ()], [4, 3, 1, 3], k=5
+        )
+        title = " ".join(word(*kind, chance.randrange(4)) for kind in kinds)
+        rows.append({"id": f"{prefix}{number}", "title": title, "category": f"D{department} > S{shelf}"})
+    return rows

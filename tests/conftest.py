@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from catalogs import write_catalog
+from catalogs import read_csv, write_catalog
 
 import pmtl_lightning
 
@@ -32,6 +32,35 @@ def shop(tmp_path_factory):
 def trained(shop, tmp_path_factory):
     """Three levels trained on `shop`. Tests only read it."""
     return pmtl_lightning.run("level3", data=shop, out=tmp_path_factory.mktemp("trained"), configs="tiny")
+
+
+@pytest.fixture(scope="session")
+def fused(shop, tmp_path_factory):
+    """The default recipe's fusion, trained on `shop`. Tests only read it."""
+    return pmtl_lightning.run(data=shop, out=tmp_path_factory.mktemp("default"), configs="tiny")
+
+
+@pytest.fixture
+def rows(shop):
+    return [{**row, "image": str(shop.parent / row["image"])} for row in read_csv(shop)[:40]]
+
+
+@pytest.fixture
+def page():
+    """A tab of headless Chromium. A dialog, an error in a script or a blocked load fails the test."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser, faults = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]), []
+        tab = browser.new_page()
+        tab.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        tab.on("pageerror", faults.append)
+        tab.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        yield tab
+        browser.close()
+    assert faults == []
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from catalogs import encoded, read_csv, write_catalog
+from catalogs import encoded, write_catalog
 from PIL import Image
 from torch.nn import functional as F
 
@@ -40,16 +40,6 @@ def two_halves(count, seed, label="{word} > {colour}"):
 def table(rows, name="t.parquet"):
     pd.DataFrame(rows).to_parquet(name)
     return name
-
-
-@pytest.fixture(scope="module")
-def fused(shop, tmp_path_factory):
-    return run(data=shop, out=tmp_path_factory.mktemp("fused"), configs="tiny")
-
-
-@pytest.fixture
-def rows(shop):
-    return [{**row, "image": str(shop.parent / row["image"])} for row in read_csv(shop)[:40]]
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -17,11 +17,6 @@ def model(trained):
     return load(trained)
 
 
-@pytest.fixture
-def rows(shop):
-    return [{**row, "image": str(shop.parent / row["image"])} for row in read_csv(shop)[:40]]
-
-
 def test_prediction_reads_no_label(model, rows):
     unlabelled = model.predict([{"id": row["id"], "image": row["image"]} for row in rows])
     assert (unlabelled.category == [row["category"] for row in rows]).mean() > 0.9

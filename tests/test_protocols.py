@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from pmtl_lightning import InputError, compare, evaluate, load, plan, run
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.config import Level
+from pmtl_lightning.evaluation.seen import load_seen
 from pmtl_lightning.model.chain import new_levels
 from pmtl_lightning.networks.chain import Chain
 from pmtl_lightning.networks.level import closeness
@@ -119,7 +120,7 @@ FEW_SHOT = {"recipe": "pmtl-fewshot", "configs": "tiny", "settings": {"stages.le
 
 def test_few_shot_learns_from_15_photos_a_leaf_and_its_prototypes_are_their_means(shop):
     result = run(data=shop, **FEW_SHOT)
-    rows, seen = Prepared.load(result.folder / "prepare").rows, np.load(result.model / "seen.npy").tolist()
+    rows, seen = Prepared.load(result.folder / "prepare").rows, load_seen(result.model)
     shots = [row for row in rows if row.photo in seen]  # of all three levels
     assert list(Counter(row.label for row in shots).values()) == [15] * 8
     assert {row.side for row in shots} == {"train"}

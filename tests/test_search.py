@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
 
 import pmtl_lightning
-from pmtl_lightning import InputError, index, load, open_index, run, search
+from pmtl_lightning import InputError, index, load, open_index, search
 from pmtl_lightning.pipeline import embedding
 from pmtl_lightning.search import encoders, vectors
 from pmtl_lightning.search.encoders import Encoders
@@ -30,11 +30,6 @@ def rows(shop):
 def chain_index(trained, shop, tmp_path_factory):
     index(shop, folder := tmp_path_factory.mktemp("indexes") / "chain", model=trained)
     return open_index(folder)
-
-
-@pytest.fixture(scope="module")
-def fusion(shop, tmp_path_factory):
-    return run(data=shop, out=tmp_path_factory.mktemp("fusion"), configs="tiny")
 
 
 def ids(answer):
@@ -123,8 +118,8 @@ def test_an_interrupted_build_goes_on_and_the_old_index_answers_meanwhile(traine
     assert index(rows, "index")["embedded"] == 240 - 20 - embedding.ROWS_AT_ONCE
 
 
-def test_the_wrong_encoder_a_wrong_folder_of_photos_and_repeated_ids_leave_the_index_as_it_was(trained, fusion, rows):
-    index(rows[:20], "index", model=fusion)
+def test_the_wrong_encoder_a_wrong_folder_of_photos_and_repeated_ids_leave_the_index_as_it_was(trained, fused, rows):
+    index(rows[:20], "index", model=fused)
     for table, options, message in [
         (rows, {"model": trained.folder / "level2"}, "another model or encoder"),
         ([{**row, "image": "none.png"} for row in rows], {}, "240 of 240 rows fail"),
@@ -153,24 +148,24 @@ def test_rows_with_no_category_get_the_models_and_rows_with_no_photo_are_listed(
     assert [found[row["id"]] for row in rows[:40]] == load(trained).predict(bare[:40])["category"].tolist()
 
 
-def test_the_bridge_leads_from_titles_to_photos_of_a_gallery_with_no_titles(fusion, rows):
+def test_the_bridge_leads_from_titles_to_photos_of_a_gallery_with_no_titles(fused, rows):
     gallery = [{**row, "title": "", "description": ""} for row in rows[:40]]
-    summary = index(gallery, "index", model=fusion, bridge=rows[40:])
+    summary = index(gallery, "index", model=fused, bridge=rows[40:])
     assert (summary["titles_to_photos"], summary["embedded"]) == (["bridge"], 0)  # the run's cache had the photos
     for weighted in (True, False):
         scores = search("index", queries=rows[:40], by="text", k=1, weighted=weighted, score=True)["scores"]
         assert {line["relevance"]: line["top_k_accuracy"] > 0.7 for line in scores} == {"id": False, "leaf": True}
 
 
-def test_a_gallerys_own_titles_are_its_bridge_but_never_for_their_own_row(fusion, rows):
-    index(rows, "index", model=fusion)
+def test_a_gallerys_own_titles_are_its_bridge_but_never_for_their_own_row(fused, rows):
+    index(rows, "index", model=fused)
     assert ids(search("index", text=f"{rows[3]['title']} {rows[3]['description']}", neighbours=1)[0])[0] == "P004"
     assert "P004" not in ids(search("index", queries=rows[3:4], by="text", neighbours=1, k=1)[0])
 
 
-def test_a_catalog_with_no_photos_is_searched_by_its_titles(fusion, rows):
+def test_a_catalog_with_no_photos_is_searched_by_its_titles(fused, rows):
     titles = [{key: row[key] for key in ("id", "title", "category")} for row in rows]
-    assert index(titles, "index", model=fusion)["holds"] == "text"
+    assert index(titles, "index", model=fused)["holds"] == "text"
     (line,) = search("index", queries=titles[:30], by="text", k=1, score=True)["scores"]
     assert (line["relevance"], line["ndcg"] > 0.9) == ("leaf", True)
     with pytest.raises(InputError, match="holds titles"):

@@ -132,3 +132,9 @@ def first_readable(photos: Sequence[Photo], size: int) -> Decoded:
         else:
             return Decoded(pixels, photo_key(encoded), converted, failures)
     return Decoded(failures=failures)
+
+
+def thumbnail(photos: Sequence[Photo]) -> bytes:
+    """Empty where there is no readable photo."""
+    pixels = first_readable(photos, THUMBNAIL_SIZE).pixels
+    return b"" if pixels is None else as_jpeg(pixels)

@@ -32,6 +32,11 @@ def _csv(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]])
             writer.writerow([f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row])
 
 
+def without_apostrophe(cell: str) -> str:
+    """A cell as it was before it went into one of these CSV files."""
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell[1:]) else cell
+
+
 def _json_lines(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for row in rows:

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ class Product:
     group: str = ""
     split: str = ""
     flaws: list[str] = field(default_factory=list)
+    parent: Node = ()  # a node that the product is known to be below
+    segment: str = ""  # its value in the column that an evaluation is split by
 
     @property
     def malformed(self) -> bool:
@@ -71,6 +73,11 @@ def split_path(text: str, separator: str | None = None) -> Node:
     names = text.split(separator) if separator else LEVEL_SEPARATOR.split(text)
     names = [unicodedata.normalize("NFC", name.strip()) for name in names]
     return tuple(names[1:] if not names[0] else names)
+
+
+def split_either(text: str, separator: str | None) -> Node:
+    """A path as the catalog writes it, or as `predict` does."""
+    return split_path(text, separator and (separator if separator in text else " > "))
 
 
 def split_photos(cell: Any, locate: Callable[[str], str]) -> list[Photo]:
@@ -115,11 +122,18 @@ class ProductReader:
 
     In training (`strict`), a column that the config names must exist. A model that predicts makes do with what is
     there, and takes the standard column where the table lacks the mapped one. A URL is fetched only under `root`, or
-    else beside a table that is in storage itself.
+    else beside a table that is in storage itself. With `content` off, ids and labels are enough.
     """
 
     def __init__(
-        self, table: Table, columns: Columns, *, labels: bool | None, strict: bool = False, root: str | None = None
+        self,
+        table: Table,
+        columns: Columns,
+        *,
+        labels: bool | None,
+        strict: bool = False,
+        root: str | None = None,
+        content: bool = True,
     ) -> None:
         if (
             labels
@@ -148,7 +162,7 @@ class ProductReader:
         self.unmapped = [
             Finding("unmapped_column", 1, "", f"'{name}' may be the {role}") for role, name in alike.items()
         ]
-        if not (self.title or self.details or self.images):
+        if content and not (self.title or self.details or self.images):
             raise self.lacks("'title' or 'image'" if columns.image else "'title', and only text is read,")
         if "title" in alike and strict:
             raise self.lacks("'title'")
@@ -156,11 +170,23 @@ class ProductReader:
             raise self.lacks(" or ".join(f"'{name}'" for name in columns.category or ["category"]))
         if not columns.category or any(plain_name(name) not in self.positions for name in columns.category):
             self.separator = None  # the standard column stands in, and it has the standard separator
+        self.split_answer = partial(split_either, separator=columns.separator)
+        self.split_label = partial(split_path, separator=self.separator) if content else self.split_answer
+        self.parent: list[int] = []
+        self.segment: list[int] = []
+
+    def column(self, name: str | None) -> list[int]:
+        """The position of a column that an option names."""
+        if name is not None and plain_name(name) not in self.positions:
+            raise InputError(f"There is no column '{name}' in {self.table.name}. {self._listing()}")
+        return self._locate("", name)
+
+    def _listing(self) -> str:
+        return f"Its columns are: {', '.join(name for name in self.table.header if name)}."
 
     def lacks(self, names: str) -> InputError:
-        present = ", ".join(name for name in self.table.header if name)
         return InputError(
-            f"There is no column {names} in {self.table.name}. Its columns are: {present}. "
+            f"There is no column {names} in {self.table.name}. {self._listing()} "
             "`pmtl-stage init TABLE` proposes a mapping for other names."
         )
 
@@ -229,10 +255,12 @@ class ProductReader:
             text(self.title),
             tuple(text([position]) for position in self.details),
             tuple(photo for template in self.images for photo in self._photos(*template, cells)),
-            self._label(line, cells, flaws) if self.category else (),
+            self._path(line, [cells[position] for position in self.category], flaws, self.split_label),
             text(self.group),
             text(self.split),
             flaws,
+            self._path(line, [cells[position] for position in self.parent], [], self.split_answer),
+            text(self.segment),
         )
 
     def _photos(self, literals: list[str], positions: list[int], cells: Sequence[Any]) -> list[Photo]:
@@ -263,10 +291,11 @@ class ProductReader:
             self.folders[name] = [top, *sorted(path for path in top.glob("**/*/") if path.is_dir())]
         return self.folders[name]
 
-    def _label(self, line: int, cells: Sequence[Any], flaws: list[str]) -> Node:
-        values = [cells[position] for position in self.category]
+    def _path(self, line: int, values: Sequence[Any], flaws: list[str], split: Callable[[str], Node]) -> Node:
+        if not values:
+            return ()
         if len(values) == 1 and not isinstance(values[0], list | tuple):
-            names = split_path(cell_text(values[0]), self.separator)
+            names = split(cell_text(values[0]))
         else:
             levels = values[0] if len(values) == 1 else values
             names = tuple(unicodedata.normalize("NFC", cell_text(level)) for level in levels)

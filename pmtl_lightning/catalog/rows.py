@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 Rows: TypeAlias = "str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]"
 
 
-def read_rows(rows: Rows, columns: Columns, *, labels: bool | None, root: str | None) -> ProductReader | None:
+def read_rows(
+    rows: Rows, columns: Columns, *, labels: bool | None, root: str | None, content: bool = True
+) -> ProductReader | None:
     """None for an empty list, which has no columns to complain of."""
     if isinstance(rows, str | PathLike):
         table = open_products(located(rows), columns)
@@ -23,7 +25,7 @@ def read_rows(rows: Rows, columns: Columns, *, labels: bool | None, root: str | 
         table = table_of_records(records)
     else:
         return None
-    return ProductReader(table, columns, labels=labels, root=root)
+    return ProductReader(table, columns, labels=labels, root=root, content=content)
 
 
 def _records(rows: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> list[Mapping[str, Any]]:

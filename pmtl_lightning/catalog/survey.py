@@ -42,6 +42,9 @@ class Row(NamedTuple):
     side: str = ""
     fold: int = splits.NO_FOLD
 
+    def content(self, modality: Modality) -> int | tuple[str, str]:
+        return self.photo if modality == "image" else (self.title, self.details)
+
     def has(self, modality: Modality) -> bool:
         return bool(self.photo if modality == "image" else self.title or self.details)
 

@@ -1,45 +1,78 @@
-"""A model's metrics on a labelled table."""
+"""A model's figures on a labelled table."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from pmtl_lightning.catalog.images import thumbnail
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.rows import Rows
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
+from pmtl_lightning.evaluation.baseline import against, read_baseline
+from pmtl_lightning.evaluation.breakdowns import by_segment
+from pmtl_lightning.evaluation.cases import Case, figures_of
+from pmtl_lightning.evaluation.metrics import judge
+from pmtl_lightning.evaluation.report import Example
 from pmtl_lightning.evaluation.seen import load_seen, were_seen
-from pmtl_lightning.model.model import Model, Spread
-from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch, Scores
+from pmtl_lightning.model.model import STRANGE_NOTE, Model, Spread
+from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch
 
 
-def evaluate(model: Model, rows: Rows, spread: Spread = map) -> dict[str, Any]:
+@dataclass
+class Evaluation:
+    products: Iterable[Product]
+    cases: list[Case] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    def examples(self, places: Collection[int]) -> dict[int, Example]:
+        """This reads the table again, since photos are too large to keep."""
+        labelled = (product for product in self.products if product.label)
+        return {
+            place: Example(product.id, next(filter(None, product.texts()), ""), thumbnail(product.photos))
+            for place, product in zip(range(max(places, default=-1) + 1), labelled, strict=False)
+            if place in places
+        }
+
+
+def evaluate(
+    model: Model, rows: Rows, spread: Spread = map, by: str | None = None, baseline: "Rows | None" = None
+) -> Evaluation:
+    found = Evaluation(model.read(rows, labels=True, segment=by))
+    theirs = None if baseline is None else read_baseline(baseline, model.columns, model.taxonomy)
     left_out: Counter[str] = Counter()
 
     def labelled() -> Iterator[Product]:
-        for product in model.read(rows, labels=True):
+        for product in found.products:
             if product.label:
                 yield product
             else:
                 left_out[MALFORMED_NOTE if product.malformed else "no category"] += 1
 
-    def assess(batch: Batch, scores: Scores) -> list[tuple[Outcome, str, bool]]:
-        judged = judge(scores, [model.taxonomy.respell(product.label) for product in batch.products], model.taxonomy)
-        notes = [model.note(batch, row) for row in range(len(judged))]
-        return list(zip(judged, notes, were_seen(batch, seen), strict=True))
+    def assess(batch: Batch) -> list[tuple[Case, list[str], bool]]:
+        scores, products = model.score(batch), batch.products
+        judged = judge(scores, [model.taxonomy.respell(product.label) for product in products], model.taxonomy)
+        beliefs, strange = model.believe(batch, scores, [()] * len(products))
+        parts = zip(products, judged, beliefs.along.tolist(), model.offers(batch), strict=True)
+        cases = [
+            Case(0, product.id, outcome, along, offer, product.segment) for product, outcome, along, offer in parts
+        ]
+        notes = [[model.note(batch, row), STRANGE_NOTE * strange[row]] for row in range(len(products))]
+        return list(zip(cases, notes, were_seen(batch, seen), strict=True))
 
-    seen, rows_seen, outcomes = load_seen(model.folder), 0, []
+    seen, rows_seen, cases = load_seen(model.folder), 0, found.cases
     notes: Counter[str] = Counter()
-    for outcome, note, was_seen in model.each_batch(labelled(), "Evaluating", assess, spread):
-        outcomes.append(outcome)
-        notes.update(filter(None, [note]))
+    for case, own_notes, was_seen in model.each_batch(labelled(), "Evaluating", assess, spread):
+        cases.append(case._replace(place=len(cases)))
+        notes.update(filter(None, own_notes))
         rows_seen += was_seen
-    if not outcomes:
+    if not cases:
         raise InputError("No row has a category, so there is nothing to evaluate. `predict` needs no labels.")
-    metrics = summarise(outcomes, model.taxonomy)
-    return {
-        "rows": len(outcomes),
-        "rows_seen_in_training": rows_seen,
-        "rows_left_out": dict(left_out),
-        "notes": dict(notes),
-    } | metrics
+    counts = {"rows_seen_in_training": rows_seen, "rows_left_out": dict(left_out), "notes": dict(notes)}
+    found.figures = {"rows": len(cases), **counts, **figures_of(cases, model.manifest, model.calibration)}
+    if by is not None:
+        segments = by_segment([case.outcome for case in cases], [case.segment for case in cases], model.taxonomy)
+        found.figures["by"] = {"column": by, "segments": segments}
+    if theirs is not None:
+        found.figures["baseline"] = against(theirs, cases, model.taxonomy.depth)
+    return found

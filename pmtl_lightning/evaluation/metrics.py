@@ -20,7 +20,15 @@ class Outcome(NamedTuple):
 
     label: Node
     predicted: Node
-    given_parent: tuple[bool, ...]
+    given_parent: tuple[bool, ...] = ()
+
+    def right_at(self, depth: int) -> bool:
+        return self.predicted[:depth] == self.label[:depth]
+
+    @property
+    def right(self) -> bool:
+        """As far down as the label goes."""
+        return self.right_at(len(self.label))
 
 
 def judge(scores: Scores, labels: Sequence[Node], taxonomy: Taxonomy) -> list[Outcome]:
@@ -67,7 +75,7 @@ def _count(pairs: Sequence[tuple[Node, Node]]) -> _Counts:
 
 
 def summarise(outcomes: Sequence[Outcome], taxonomy: Taxonomy) -> dict[str, Any]:
-    outcomes = _with_one_spelling(outcomes)
+    outcomes = with_one_spelling(outcomes)
     accuracy, given_parent, rows_by_level, per_class = [], [], [], []
     for depth in range(1, taxonomy.depth + 1):
         deep = [outcome for outcome in outcomes if len(outcome.label) >= depth]
@@ -105,7 +113,7 @@ def summarise(outcomes: Sequence[Outcome], taxonomy: Taxonomy) -> dict[str, Any]
     }
 
 
-def _with_one_spelling(outcomes: Sequence[Outcome]) -> list[Outcome]:
+def with_one_spelling(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Labels that the model never saw may still be spelt in several ways."""
     first: dict[Node, Node] = {}
     return [outcome._replace(label=first.setdefault(node_key(outcome.label), outcome.label)) for outcome in outcomes]

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
+from safetensors.numpy import load_file, save_file
 
 from pmtl_lightning.catalog.survey import Row
 from pmtl_lightning.config import Modality
 from pmtl_lightning.model.scorer import Batch
 from pmtl_lightning.model.weights import reading_stored
 
-SEEN_FILE = "seen.npy"
+SEEN_FILE = "seen.safetensors"
 
 
 def _text_digest(title: str, details: str) -> int:
@@ -24,12 +25,12 @@ def digests_of(rows: Iterable[Row], reads: Collection[Modality]) -> set[int]:
 
 
 def save_seen(folder: Path, digests: set[int]) -> None:
-    np.save(folder / SEEN_FILE, np.array(sorted(digests), np.uint64))
+    save_file({"digests": np.array(sorted(digests), np.uint64)}, folder / SEEN_FILE)
 
 
 def load_seen(folder: Path) -> set[int]:
     with reading_stored(folder / SEEN_FILE):
-        return set(np.load(folder / SEEN_FILE).tolist())
+        return set(load_file(folder / SEEN_FILE)["digests"].tolist())
 
 
 def were_seen(batch: Batch, seen: set[int]) -> list[bool]:

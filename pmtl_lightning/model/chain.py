@@ -10,8 +10,15 @@ from torch import Tensor
 
 from pmtl_lightning.config import Level, Modality
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
-from pmtl_lightning.model.weights import load_weights, load_with_encoder, save_weights, save_with_encoder
+from pmtl_lightning.model.weights import (
+    FAMILIARITY_FILE,
+    load_weights,
+    load_with_encoder,
+    save_weights,
+    save_with_encoder,
+)
 from pmtl_lightning.networks.chain import Chain, ChainOutput
+from pmtl_lightning.networks.familiarity import Familiarity
 from pmtl_lightning.networks.level import LevelHead, LevelNetwork
 from pmtl_lightning.taxonomy import Taxonomy
 
@@ -36,7 +43,8 @@ def _names(settings: Level, parents: list[int], depth: int) -> list[str]:
     return [f"level{depth}"]
 
 
-def save(chain: Chain, folder: Path) -> dict[str, Any]:
+def save(chain: Chain, familiarity: Familiarity, folder: Path) -> dict[str, Any]:
+    save_weights(familiarity, folder / FAMILIARITY_FILE)
     described = []
     for depth, level in enumerate(chain.levels, 1):
         for own, name in zip(level, _names(level[0].settings, level[0].parents.tolist(), depth), strict=True):
@@ -74,6 +82,7 @@ def score_pixels(chain: Chain, pixels: Tensor) -> ChainOutput:
 @dataclass(eq=False)
 class ChainScorer:
     chain: Chain
+    familiarity: Familiarity
     reads: frozenset[Modality] = frozenset({"image"})
 
     def _run(self, batch: Batch) -> tuple[ChainOutput, Tensor]:
@@ -87,10 +96,15 @@ class ChainScorer:
         output, present = self._run(batch)
         return torch.zeros(len(present), self.chain.encoder.width).index_put((present,), output.features), present
 
+    def familiar(self, batch: Batch) -> Tensor:
+        features, present = self.features(batch)
+        return self.familiarity(features) * present
+
     def __call__(self, batch: Batch) -> Scores:
         output, present = self._run(batch)
         return Scores.of(output.log_probs, present)
 
 
 def load(folder: Path, description: dict[str, Any], loader: Loader) -> ChainScorer:
-    return ChainScorer(Chain(load_levels(folder, description, loader.taxonomy)).to(loader.device).eval())
+    chain = Chain(load_levels(folder, description, loader.taxonomy)).to(loader.device).eval()
+    return ChainScorer(chain, load_weights(Familiarity(chain.encoder.width), folder / FAMILIARITY_FILE))

@@ -10,17 +10,25 @@ from torch import Tensor
 from pmtl_lightning.catalog.text import as_sentence
 from pmtl_lightning.config import Extractor, Image, Modality, Text
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
-from pmtl_lightning.model.weights import load_with_encoder, save_with_encoder
+from pmtl_lightning.model.weights import (
+    FAMILIARITY_FILE,
+    load_weights,
+    load_with_encoder,
+    save_weights,
+    save_with_encoder,
+)
 from pmtl_lightning.networks.encoder import has_bf16
 from pmtl_lightning.networks.extractor import ExtractorNetwork
+from pmtl_lightning.networks.familiarity import Familiarity
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 
 NAME = "extractor"
 
 
 class ExtractorScorer:
-    def __init__(self, network: ExtractorNetwork) -> None:
+    def __init__(self, network: ExtractorNetwork, familiarity: Familiarity | None = None) -> None:
         self.network, self.autocast = network, False
+        self.familiarity = familiarity or Familiarity(network.encoder.width)
         self.reads: frozenset[Modality] = frozenset(filter(None, [network.settings.reads]))
 
     def use_bf16(self) -> None:
@@ -47,6 +55,10 @@ class ExtractorScorer:
             found = encoder.embed([as_sentence(*pair) for pair in texts])
         return torch.zeros(len(present), encoder.width).index_put((present,), found), present
 
+    def familiar(self, batch: Batch) -> Tensor:
+        features, present = self.features(batch)
+        return self.familiarity(features) * present
+
     def scores(self, features: Tensor, present: Tensor) -> Scores:
         return Scores(self.network.log_probs(features), present)
 
@@ -55,10 +67,12 @@ class ExtractorScorer:
 
     def save(self, folder: Path) -> dict[str, Any]:
         settings = save_with_encoder(self.network, folder, NAME)
+        save_weights(self.familiarity, folder / FAMILIARITY_FILE)
         return {"kind": "extractor", "reads": self.network.settings.reads, "settings": settings}
 
 
 def load(folder: Path, description: dict[str, Any], loader: Loader) -> ExtractorScorer:
     settings: Extractor = (Text if description["reads"] == "text" else Image)(**description["settings"])
     network = load_with_encoder(partial(ExtractorNetwork, leaves=len(loader.taxonomy.leaves)), settings, folder, NAME)
-    return ExtractorScorer(network.to(loader.device).eval())
+    familiarity = load_weights(Familiarity(network.encoder.width), folder / FAMILIARITY_FILE)
+    return ExtractorScorer(network.to(loader.device).eval(), familiarity)

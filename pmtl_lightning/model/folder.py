@@ -7,7 +7,9 @@ from pmtl_lightning.files import read_versioned
 
 MODEL_FILE = "model.json"
 MODEL_FORMAT = 1
-MEMBERS = "members"
+CALIBRATION_FILE = "calibration.json"
+EXPORT_FILE = "export.json"
+MEMBERS, ONNX = "members", "onnx"
 RUN_FILE = "run.json"
 RUN_FORMAT = 1
 UNFINISHED_SUFFIXES = (".partial", ".replaced")
@@ -37,3 +39,15 @@ def find_model(path: Path) -> Path:
         f"{problem} "
         + (f"These stages are finished: {finished}." if finished else "No stage with a model is finished.")
     )
+
+
+def model_files(folder: Path) -> list[Path]:
+    """What a model needs of its folder, relative to it. The rest are records of its training."""
+
+    def needed(file: Path) -> bool:
+        if len(file.parts) > 1:
+            return file.parts[0] != ONNX
+        weights = file.suffix == ".safetensors" and not file.name.endswith("unseen.safetensors")
+        return weights or file.name in (MODEL_FILE, CALIBRATION_FILE)
+
+    return list(filter(needed, (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())))

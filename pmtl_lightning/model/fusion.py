@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pmtl_lightning.config import Fusion, Modality
 from pmtl_lightning.model.extractor import ExtractorScorer
-from pmtl_lightning.model.scorer import Batch, Loader, Scores, Top
+from pmtl_lightning.model.scorer import Batch, Loader, Scorer, Scores, Top
 from pmtl_lightning.model.weights import load_weights
 from pmtl_lightning.networks.feature_fusion import FeatureFusion
 from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, gather_evidence
@@ -51,6 +51,10 @@ def mean_of(parts: Sequence[Scores]) -> Scores:
     return Scores(log_probs.logsumexp(0).log_softmax(1), scored.any(0))
 
 
+def ensemble(networks: Sequence[nn.Module], joined: Tensor) -> Tensor:
+    return torch.stack([network(joined).log_softmax(1) for network in networks]).logsumexp(0).log_softmax(1)
+
+
 @torch.no_grad()
 def fuse_features(
     networks: Sequence[FeatureFusion], found: Sequence[tuple[Tensor, Tensor]], own: Sequence[Scores]
@@ -58,9 +62,8 @@ def fuse_features(
     """The networks' mean answer. A row that lacks a modality gets the mean of the extractors' `own` scores."""
     whole = torch.stack([present for _, present in found]).all(0)
     joined = torch.cat([features for features, _ in found], 1).to(next(networks[0].parameters()).device)
-    fused = mean_of([Scores(network(joined).log_softmax(1).cpu(), whole) for network in networks])
     alone = mean_of(own)
-    return Scores(fused.log_probs.where(whole[:, None], alone.log_probs), alone.scored)
+    return Scores(ensemble(networks, joined).cpu().where(whole[:, None], alone.log_probs), alone.scored)
 
 
 class ScoreWeights(nn.Module):
@@ -75,37 +78,42 @@ class ScoreWeights(nn.Module):
 
 
 @dataclass
-class FusionScorer:
-    fuse: Callable[[Batch], Scores]
+class ScoreFusionScorer:
+    members: list[Scorer]
+    weights: ScoreWeights
+    groups: list[Tensor]
     reads: frozenset[Modality]
 
     def __call__(self, batch: Batch) -> Scores:
-        return self.fuse(batch)
+        tops, sets = [member(batch).top() for member in self.members], patterns([own.reads for own in self.members])
+        network = cast(Callable[[int], ScoreFusion], self.weights.networks.__getitem__)
+        return fuse_scores(tops, sets, network, self.groups, self.weights.log_sizes)
 
 
-def load(folder: Path, description: dict[str, Any], loader: Loader) -> FusionScorer:
+@dataclass
+class FeatureFusionScorer:
+    extractors: list[ExtractorScorer]
+    networks: Sequence[FeatureFusion]
+    reads: frozenset[Modality]
+
+    def __call__(self, batch: Batch) -> Scores:
+        found = [extractor.features(batch) for extractor in self.extractors]
+        alone = [own.scores(*pair) for own, pair in zip(self.extractors, found, strict=True)]
+        return fuse_features(self.networks, found, alone)
+
+
+def load(folder: Path, description: dict[str, Any], loader: Loader) -> Scorer:
     members = loader.members(description)
     reads = frozenset().union(*(member.reads for member in members))
     files, leaves = [folder / name for name in description["files"]], len(loader.taxonomy.leaves)
     if description["method"] == "scores":
-        sets, groups = patterns([member.reads for member in members]), branches(loader.taxonomy)
-        weights = load_weights(ScoreWeights([ScoreFusion(len(own)) for own in sets], torch.zeros(leaves)), files[0])
-        network = cast(Callable[[int], ScoreFusion], weights.networks.__getitem__)
-        return FusionScorer(
-            lambda batch: fuse_scores(
-                [member(batch).top() for member in members], sets, network, groups, weights.log_sizes
-            ),
-            reads,
-        )
+        blank = [ScoreFusion(len(own)) for own in patterns([member.reads for member in members])]
+        weights = load_weights(ScoreWeights(blank, torch.zeros(leaves)), files[0])
+        return ScoreFusionScorer(members, weights, branches(loader.taxonomy), reads)
     extractors = cast(list[ExtractorScorer], members)
     widths, settings = [extractor.network.encoder.width for extractor in extractors], Fusion(**description["settings"])
     networks = [
         load_weights(FeatureFusion(description["method"], widths, leaves, settings), file).to(loader.device).eval()
         for file in files
     ]
-
-    def fuse(batch: Batch) -> Scores:
-        found = [extractor.features(batch) for extractor in extractors]
-        return fuse_features(networks, found, [own.scores(*pair) for own, pair in zip(extractors, found, strict=True)])
-
-    return FusionScorer(fuse, reads)
+    return FeatureFusionScorer(extractors, networks, reads)

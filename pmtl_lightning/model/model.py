@@ -1,24 +1,26 @@
 """A trained model, and the one way to predict with it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.rows import Rows, read_rows
-from pmtl_lightning.config import Columns, Data
-from pmtl_lightning.files import read_versioned, write_json
-from pmtl_lightning.model.decoding import best_paths
-from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT, find_model
-from pmtl_lightning.model.scorer import Batch, Loader, Scores
-from pmtl_lightning.progress import Progress
+from pmtl_lightning.config import Ask, Data
+from pmtl_lightning.model.answers import Answer, cells_of, columns_of
+from pmtl_lightning.model.beliefs import Beliefs, widths
+from pmtl_lightning.model.calibration import Calibration, offer
+from pmtl_lightning.model.decoding import below
+from pmtl_lightning.model.folder import CALIBRATION_FILE, find_model
+from pmtl_lightning.model.manifest import Manifest
+from pmtl_lightning.model.scorer import Batch, Loader, Reader, Scores, familiar
+from pmtl_lightning.progress import Progress, say
 from pmtl_lightning.recipes import validate
-from pmtl_lightning.taxonomy import Taxonomy, show
+from pmtl_lightning.taxonomy import Node
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,32 +30,8 @@ R = TypeVar("R")
 
 FIRST_BATCH_ROWS, BATCH_ROWS = 16, 256
 CONFIDENCE_DIGITS = 6
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """What `model.json` holds. `scorer` is the description that the model's kind wrote."""
-
-    taxonomy: Taxonomy
-    columns: Columns
-    scorer: dict[str, Any]
-    titles: bool
-    root: str | None = None
-
-    def save(self, folder: Path) -> None:
-        stored = {"scorer": self.scorer, "columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}
-        write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, "titles": self.titles, "root": self.root, **stored})
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        stored = read_versioned(folder / MODEL_FILE, MODEL_FORMAT)
-        return cls(
-            Taxonomy.from_json(stored["taxonomy"]),
-            Columns.model_validate(stored["columns"]),
-            stored["scorer"],
-            stored["titles"],
-            stored["root"],
-        )
+STRANGE_NOTE = "unlike the training rows"
+UNKNOWN_PARENT_NOTE = "parent is not in the taxonomy"
 
 
 class Model:
@@ -62,28 +40,32 @@ class Model:
     ) -> None:
         """Photos are fetched under `root`, which by default is the `data.root` of training."""
         self.folder = find_model(Path(path))
-        manifest = Manifest.load(self.folder)
+        self.manifest = manifest = Manifest.load(self.folder)
         self.taxonomy, self.columns, self.titles = manifest.taxonomy, manifest.columns, manifest.titles
+        self.calibration = Calibration.load(self.folder / CALIBRATION_FILE)
         self.root = validate(Data, {"root": root or manifest.root}).root
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
             self.scorer = (loader := Loader(self.folder, self.taxonomy, self.device)).load(manifest.scorer)
-        self.members = list(loader.loaded.values())
+        self.members = loader.loaded
+        self.readers = [member for member in self.members.values() if isinstance(member, Reader)]
 
-    @property
-    def output_columns(self) -> dict[str, type]:
-        ids = {"category_id": str} if self.taxonomy.ids else {}
-        return {"id": str, "category": str, "confidence": float, "note": str, **ids}
-
-    def predict(self, rows: Rows) -> "pd.DataFrame":
+    def predict(
+        self, rows: Rows, *, min_precision: float | None = None, top_k: int = 1, parent_column: str | None = None
+    ) -> "pd.DataFrame":
         """One answer for each row of a DataFrame, a list of dicts or a table file, in the same order."""
         import pandas as pd
 
-        answers = list(self.answers(self.read(rows, labels=False)))
-        index = rows.index if isinstance(rows, pd.DataFrame) else None
-        return pd.DataFrame(answers, columns=list(self.output_columns), index=index).astype({"confidence": float})
+        ask = validate(Ask, {"min_precision": min_precision, "top_k": top_k})
+        answers = self.answers(self.read(rows, labels=False, parent=parent_column), ask)
+        columns, index = columns_of(ask, self.taxonomy), rows.index if isinstance(rows, pd.DataFrame) else None
+        table = pd.DataFrame([cells_of(answer, ask, self.taxonomy) for answer in answers], index, list(columns))
+        return table.astype({name: kind for name, kind in columns.items() if kind is float})
 
-    def read(self, rows: Rows, *, labels: bool) -> Iterable[Product]:
+    def read(
+        self, rows: Rows, *, labels: bool, parent: str | None = None, segment: str | None = None
+    ) -> Iterable[Product]:
+        """`parent` and `segment` name columns."""
         if not (reader := read_rows(rows, self.columns, labels=labels, root=self.root)):
             return []
         offered = {"image": reader.images, "text": reader.title or (not self.titles and reader.details)}
@@ -91,39 +73,89 @@ class Model:
             raise reader.lacks(
                 " or ".join(sorted("'title'" if own == "text" else "'image'" for own in self.scorer.reads))
             )
+        reader.parent, reader.segment = reader.column(parent), reader.column(segment)
         return reader
 
+    def score(self, batch: Batch) -> Scores:
+        # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return self.scorer(batch)
+
     def each_batch(
-        self, products: Iterable[Product], label: str, work: Callable[[Batch, Scores], list[R]], spread: Spread = map
+        self, products: Iterable[Product], label: str, work: Callable[[Batch], list[R]], spread: Spread = map
     ) -> Iterator[R]:
-        """What `work` makes of each product and its scores. `spread` is a `map` that may share the batches out."""
-
-        def score(some: list[Product]) -> list[R]:
-            batch = Batch(some)
-            # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                return work(batch, self.scorer(batch))
-
+        """What `work` makes of each product. `spread` is a `map` that may share the batches out."""
         with Progress(label) as progress:
-            for results in spread(score, _batches(products)):
+            for results in spread(lambda some: work(Batch(some)), _batches(products)):
                 yield from results
                 progress.advance(len(results))
 
     def note(self, batch: Batch, row: int) -> str:
         return batch.note(row, self.scorer.reads, self.titles)
 
-    def answers(self, products: Iterable[Product], spread: Spread = map) -> Iterator[tuple[Any, ...]]:
-        """A stream of rows under `output_columns`. An unscored row has no category and no confidence."""
-        return self.each_batch(products, "Predicting", self._answer, spread)
+    def offers(self, batch: Batch) -> list[str]:
+        """Of a batch that is scored."""
+        reads = list(self.scorer.reads)
+        rows = list(zip(*map(batch.has, reads), strict=True))
+        names = {row: offer([own for own, has in zip(reads, row, strict=True) if has]) for row in set(rows)}
+        return [names[row] for row in rows]
 
-    def _answer(self, batch: Batch, scores: Scores) -> list[tuple[Any, ...]]:
-        answers, width = [], len(self.output_columns)
-        decoded = zip(best_paths(scores.log_probs, self.taxonomy), scores.scored.tolist(), strict=True)
-        for row, ((path, chance), scored) in enumerate(decoded):
-            category, confidence = (show(path), round(chance, CONFIDENCE_DIGITS)) if scored else ("", None)
-            category_id = self.taxonomy.id_of.get(path, "") if scored else ""
-            answers.append((batch.products[row].id, category, confidence, self.note(batch, row), category_id)[:width])
+    def believe(self, batch: Batch, scores: Scores, parents: list[Node]) -> tuple[Beliefs, list[bool]]:
+        """Also says which rows are more strange than familiar."""
+        if any(parents):
+            scores = Scores(below(scores.log_probs, self.taxonomy, parents), scores.scored)
+        spans = torch.tensor([self.taxonomy.spans[own] for own in parents])
+        weights = familiar(self.readers, [own.familiar(batch) for own in self.readers]).where(widths(spans) > 1, 1)
+        beliefs = self.calibration.believe(scores.top(), self.offers(batch), spans, self.taxonomy, weights)
+        return beliefs, (scores.scored & (weights < 0.5)).tolist()
+
+    def answers(self, products: Iterable[Product], ask: Ask = Ask(), spread: Spread = map) -> Iterator[Answer]:  # noqa: B008
+        told = {""}
+        for answer in self.each_batch(products, "Predicting", lambda batch: self.answer(batch, ask), spread):
+            if answer.shortfall not in told:
+                told.add(answer.shortfall)
+                say(f"{answer.shortfall}, so such rows get no safe_category. Ask for less, or add --trusted TABLE.")
+            yield answer
+
+    def _parent(self, named: Node) -> tuple[Node, str]:
+        """The deepest node of the tree on that path, and a note if the path leaves the tree."""
+        known = path = self.taxonomy.respell(named)[: self.taxonomy.depth]
+        while known not in self.taxonomy.spans:
+            known = known[:-1]
+        return known, UNKNOWN_PARENT_NOTE * (known != path)
+
+    def answer(self, batch: Batch, ask: Ask) -> list[Answer]:
+        scores, leaves, precision = self.score(batch), self.taxonomy.leaves, ask.min_precision
+        found = {named: self._parent(named) for named in {product.parent for product in batch.products}}
+        parents = [found[product.parent][0] for product in batch.products]
+        beliefs, strange = self.believe(batch, scores, parents)
+        safe = self._safe(batch, beliefs, parents, precision) if precision else [(0, "")] * len(parents)
+        best, chances = beliefs.leaves[:, : ask.top_k].tolist(), beliefs.chances[:, : ask.top_k].tolist()
+        answers = []
+        for row, (product, scored) in enumerate(zip(batch.products, scores.scored.tolist(), strict=True)):
+            note = "; ".join(
+                filter(None, [self.note(batch, row), found[product.parent][1], STRANGE_NOTE * strange[row]])
+            )
+            start, end = self.taxonomy.spans[parents[row]]
+            ranked = zip(best[row][: end - start], chances[row], strict=False)
+            paths = [(leaves[leaf], round(chance, CONFIDENCE_DIGITS)) for leaf, chance in ranked]
+            depth, shortfall = safe[row]
+            answers.append(
+                Answer(product.id, paths, note, paths[0][0][:depth], shortfall)
+                if scored
+                else Answer(product.id, [], note)
+            )
         return answers
+
+    def _safe(self, batch: Batch, beliefs: Beliefs, parents: list[Node], precision: float) -> list[tuple[int, str]]:
+        offers, known = self.offers(batch), [len(parent) for parent in parents]
+        depths = self.calibration.safe_depths(beliefs.along, offers, known, precision).tolist()
+        kinds = list(zip(offers, known, strict=True))
+        why = {kind: self.calibration.shortfall(precision, *kind) for kind in set(kinds)}
+        return [
+            (depth, why[kind] * (parent not in self.taxonomy.leaf_index))
+            for depth, kind, parent in zip(depths, kinds, parents, strict=True)
+        ]
 
 
 def _batches(products: Iterable[Product]) -> Iterator[list[Product]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -15,14 +15,13 @@ from pmtl_lightning.catalog.images import Decoded, first_readable
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.storage import Remote
 from pmtl_lightning.catalog.text import text_key
-from pmtl_lightning.config import Modality
+from pmtl_lightning.config import TOP_LEAVES, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.model.folder import MEMBERS
 from pmtl_lightning.taxonomy import Taxonomy
 from pmtl_lightning.threads import in_threads
 
 KINDS = ("chain", "ngram", "extractor", "head", "fusion")
-TOP_LEAVES = 32
 MALFORMED_NOTE = "row has more fields than the header"
 
 
@@ -75,6 +74,12 @@ class Batch:
         stacked = np.stack(squares) if squares else np.zeros((0, size, size, 3), np.uint8)
         return torch.from_numpy(stacked), torch.tensor([photo.pixels is not None for photo in self.photos])
 
+    def has(self, modality: Modality) -> list[bool]:
+        """Ask once the batch is scored."""
+        if modality == "text":
+            return [any(pair) for pair in self.texts]
+        return [photo.pixels is not None for photo in self.photos]
+
     def keys(self, modality: Modality) -> list[int]:
         """A digest of each row's text, or of its photo once that is decoded. It is 0 for none."""
         return (
@@ -94,6 +99,23 @@ class Scorer(Protocol):
     reads: frozenset[Modality]
 
     def __call__(self, batch: Batch) -> Scores: ...
+
+
+@runtime_checkable
+class Reader(Scorer, Protocol):
+    """A scorer that reads one modality itself."""
+
+    def familiar(self, batch: Batch) -> Tensor:
+        """From 1 for a row like those of training, down to 0 for one unlike any or with nothing to read."""
+
+
+def familiar(readers: Sequence[Scorer], weights: Sequence[Tensor]) -> Tensor:
+    """From each reader's weights. A row is familiar if its title is, or its photo is, to all that read it."""
+    by_modality = [
+        torch.stack([weight for own, weight in zip(readers, weights, strict=True) if own.reads == reads]).amin(0)
+        for reads in {own.reads for own in readers}
+    ]
+    return torch.stack(by_modality).amax(0)
 
 
 @dataclass

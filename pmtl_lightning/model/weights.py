@@ -18,6 +18,7 @@ S = TypeVar("S", Level, Extractor)
 N = TypeVar("N", bound=nn.Module)
 
 BACKBONE = "encoder.network."
+FAMILIARITY_FILE = "familiarity.safetensors"
 
 
 @contextmanager

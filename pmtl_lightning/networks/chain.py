@@ -83,7 +83,8 @@ class Chain(nn.Module):
 
     def forward(self, images: Tensor) -> ChainOutput:
         """Normalised log-probabilities of whole paths."""
-        log_probs, rows = images.new_zeros(len(images), 1), torch.arange(len(images), device=images.device)
+        count = images.shape[0]  # `len` would fix the batch size in an ONNX graph
+        log_probs, rows = images.new_zeros(count, 1), torch.arange(count, device=images.device)
         raw, impossible = torch.zeros_like(rows), rows < 0
         features: list[Tensor] = []
         above: list[LevelHead] = []
@@ -96,7 +97,7 @@ class Chain(nn.Module):
             logits = torch.stack([own.logits(found) for own, found in zip(level, features, strict=True)], 1)
             # Each class is scored by its own parent's network.
             owners = first.parents * (len(level) > 1)
-            log_probs = first.extend(log_probs, logits.gather(1, owners.expand(len(images), 1, -1))[:, 0])
+            log_probs = first.extend(log_probs, logits.gather(1, owners.expand(count, 1, -1))[:, 0])
             best = logits[rows, raw * (len(level) > 1)].argmax(1)
             raw, impossible, above = best, impossible | (first.parents[best] != raw), level
         return ChainOutput(log_probs, impossible, features[0])

@@ -7,9 +7,11 @@ from torch.nn import functional as F
 
 def log_sum_by_group(scores: Tensor, groups: Tensor, count: int) -> Tensor:
     """`logsumexp` over the columns of each group, such as a parent's log-probability from those of its children."""
-    peak = scores.new_full((len(scores), count), torch.finfo(scores.dtype).min)
+    peak = scores.new_full((scores.shape[0], count), torch.finfo(scores.dtype).min)
     peak = peak.scatter_reduce(1, groups.expand_as(scores), scores.detach(), "amax")
-    return peak + torch.zeros_like(peak).index_add(1, groups, (scores - peak[:, groups]).exp()).log()
+    return (
+        peak + torch.zeros_like(peak).scatter_add(1, groups.expand_as(scores), (scores - peak[:, groups]).exp()).log()
+    )
 
 
 def log_softmax_among_siblings(logits: Tensor, parents: Tensor, parent_count: int) -> Tensor:

@@ -39,6 +39,10 @@ class Comparison:
     rows: int
     lines: list[dict[str, Any]]
 
+    @property
+    def table(self) -> Path:
+        return self.folder / TABLE_FILE
+
 
 def compare(recipes: Sequence[str], seeds: int, stage: str | None, options: Mapping[str, Any]) -> Comparison:
     if seeds < 1 or not recipes:
@@ -109,7 +113,7 @@ def _checked(runs: Runs) -> Runs:
 
 def _figures(result: RunResult, side: str) -> dict[str, float | None]:
     metrics, marker = result.metrics[result.target][side], RunFolder(result.folder).finished(result.target) or {}
-    weights = (file for file in result.model.rglob("*.safetensors") if "unseen" not in file.name)
+    weights = (file for file in result.model.rglob("*.safetensors") if not file.name.endswith("seen.safetensors"))
     return {
         **{f"level{level}": share for level, share in enumerate(metrics["accuracy"], 1)},
         **{f"level{level}_given_parent": share for level, share in enumerate(metrics["accuracy_given_parent"], 1)},

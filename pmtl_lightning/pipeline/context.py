@@ -1,6 +1,7 @@
 """What a stage is given to work with, and the steps that stages share."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -16,21 +17,23 @@ from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.pixels import read_pixels, write_pixels
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.catalog.survey import Row
-from pmtl_lightning.config import Trained
+from pmtl_lightning.config import Modality, Trained
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
 from pmtl_lightning.evaluation.seen import digests_of, load_seen, save_seen
 from pmtl_lightning.files import digest, digest_files, locked, write_json
 from pmtl_lightning.graph import Step
 from pmtl_lightning.model.folder import MEMBERS
-from pmtl_lightning.model.model import Manifest
+from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.scorer import Scores
+from pmtl_lightning.pipeline.calibrating import calibrate
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.pretrained import cached_weights
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
-from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
+from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.taxonomy import Node, Taxonomy
+from pmtl_lightning.training import familiarity
 from pmtl_lightning.training.batches import Fetch
 from pmtl_lightning.training.callbacks import Journal
 from pmtl_lightning.training.folds import unseen_fits
@@ -45,6 +48,7 @@ BATCH_ROWS = 256
 # A training curve is for watching, so it makes do with a sample: this share of an epoch, or this many rows.
 CURVE_SHARE = 0.02
 CURVE_ROWS = 256
+ALONE_ROWS = 6000
 
 
 @dataclass(frozen=True)
@@ -196,8 +200,10 @@ class Context:
         rows = sorted(rows[: max(CURVE_ROWS, round(CURVE_SHARE * len(self.spans)))])
         return lambda: self.assess(rows, score)["leaf_accuracy"]
 
-    def report(self, score: ScoreRows, rows: Sequence[int] | None = None, prefix: str = "") -> None:
-        """Store the model's scores for rows that are new to it, and its metrics on the held-out and the test ones."""
+    def report(
+        self, score: ScoreRows, rows: Sequence[int] | None = None, prefix: str = "", reads: Collection[Modality] = ()
+    ) -> None:
+        """Store the model's scores for rows that are new to it, their metrics, and the calibration that they give."""
         best: list[tuple[np.ndarray, ...]] = []
         outcomes: dict[str, list[Outcome]] = {"held-out": []}
         if self.prepared.on([splits.TEST]):
@@ -213,11 +219,33 @@ class Context:
         if self.ranks.first:
             unseen.save(self.folder / (prefix + UNSEEN_FILE))
             write_json(self.folder / (prefix + METRICS_FILE), metrics)
+            calibrate(self.folder, prefix, self.prepared.rows, self.taxonomy, reads or self.step.reads)
+
+    def report_alone(self, modality: Modality, score: ScoreRows, rows: Sequence[int], prefix: str) -> None:
+        """Store a fusion's scores from one modality, before `report` calibrates it."""
+        own = [row for row in rows if self.prepared.rows[row].side != splits.TEST]
+        own = sorted(own, key=self.fits.__getitem__)[:ALONE_ROWS]  # few folds, since each costs a fit
+        best = [Unseen.part_of(batch, score(batch)) for batch in self.own_batches(own, "scoring")]
+        unseen = Unseen.joined(self.ranks.gather(best))
+        if self.ranks.first:
+            unseen.save(self.folder / (prefix + unseen_alone(modality)))
+
+    @cached_property
+    def familiar_sample(self) -> list[int]:
+        """Rows that show what the features of this catalog's new products look like."""
+        rows = [row for row in self.unspent if self.prepared.rows[row].side != splits.TEST]
+        rows = [row for row, readable in zip(rows, self.readable(rows).tolist(), strict=True) if readable]
+        return sorted(random.Random(self.seed).sample(rows, min(len(rows), familiarity.MOST_ROWS)))
 
     def store(self, description: dict[str, Any], hub_repository: str | None = None) -> Record:
         """Make the folder, which holds the weights already, a model. Returns what goes into the stage's marker."""
         titles = any(row.title for row in self.prepared.rows)
-        Manifest(self.taxonomy, self.job.data.columns, description, titles, self.job.data.root).save(self.folder)
+        data, taught = self.job.data, Counter(self.targets.values())
+        sizes = [taught[leaf] for leaf in range(len(self.taxonomy.leaves))]
+        for parent in self.step.inputs if not self.step.depth else ():  # a fusion knows what its members learnt
+            theirs = Manifest.load(self.job.folder.stage(parent)).sizes
+            sizes = list(map(max, sizes, theirs))
+        Manifest(self.taxonomy, data.columns, description, titles, data.root, sizes).save(self.folder)
         seen = digests_of((self.prepared.rows[row] for row in self.spans), self.step.reads)
         save_seen(self.folder, seen.union(*(load_seen(self.job.folder.stage(name)) for name in self.step.inputs)))
         # The unseen scores are among these files, and the inputs' outputs stand for the members' copies.

@@ -20,9 +20,12 @@ from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.pipeline.shards import Features
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Schedule
+from pmtl_lightning.training.familiarity import fit_familiarity
 from pmtl_lightning.training.flat import ExtractorModule
 from pmtl_lightning.training.folds import FULL, best_scale, unseen_scores
 from pmtl_lightning.training.prototypes import fit_prototypes
+
+BARE_TITLES = 256
 
 
 def build(context: Context) -> Record:
@@ -35,7 +38,13 @@ def build(context: Context) -> Record:
     say(f"{context.step.name}: {settings.encoder.name} {size}, {'fine-tuned' if settings.fine_tune else 'frozen'}")
 
     def store(context: Context) -> Record:
-        return context.store(ExtractorScorer(network).save(context.folder), encoder.hub_repository)
+        sample = features.read(context.familiar_sample)
+        if isinstance(encoder, SentenceEncoder):  # a title that comes without its description is not strange
+            rows = [context.prepared.rows[row] for row in context.familiar_sample]
+            titles = [row.title for row in rows if row.title and row.details]
+            sample = torch.cat([sample, encoder.eval().embed(titles[:: 1 + len(titles) // BARE_TITLES])])
+        scorer = ExtractorScorer(network, fit_familiarity(sample, network.log_probs(sample).argmax(1)))
+        return context.store(scorer.save(context.folder), encoder.hub_repository)
 
     if settings.fine_tune:
         _fine_tune(context, network)
@@ -85,4 +94,4 @@ def _solve_head(context: Context, network: ExtractorNetwork, features: Features)
     for head in heads:
         head.prototypes *= scale
     context.report(lambda rows: Scores(unseen_scores(raw, rows, context.fits).log_softmax(1), features.present(rows)))
-    network.head = heads[FULL]
+    network.head = heads[FULL].to(context.ranks.device)

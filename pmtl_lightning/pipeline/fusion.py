@@ -1,7 +1,7 @@
 """A fusion stage: fit each of its methods on the members' unseen scores or features. Its own model is the first."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.catalog import splits
-from pmtl_lightning.config import Fusion
+from pmtl_lightning.config import Fusion, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import link_or_copy, write_json
-from pmtl_lightning.model.fusion import ScoreWeights, fuse_features, fuse_scores, patterns
+from pmtl_lightning.model.folder import CALIBRATION_FILE
+from pmtl_lightning.model.fusion import ScoreWeights, fuse_features, fuse_scores, mean_of, patterns
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import save_weights
 from pmtl_lightning.networks.feature_fusion import FeatureFusion
@@ -22,7 +23,7 @@ from pmtl_lightning.pipeline.context import BATCH_ROWS, Context, ScoreRows
 from pmtl_lightning.pipeline.features import features_of
 from pmtl_lightning.pipeline.members import described_inputs, encoders_of, store_with_members
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
-from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
+from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.flat import FusionModule
@@ -56,8 +57,9 @@ def build(context: Context) -> Record:
 
 def adopt(context: Context, fusion_folder: Path, name: str, description: dict[str, Any]) -> Record:
     """Make one of a fusion stage's candidates the model of the stage at hand."""
-    for file in (UNSEEN_FILE, METRICS_FILE):
-        link_or_copy(fusion_folder / f"{name}.{file}", context.folder / file)
+    for file in (UNSEEN_FILE, METRICS_FILE, CALIBRATION_FILE, *map(unseen_alone, context.step.reads)):
+        if (fusion_folder / f"{name}.{file}").exists():
+            link_or_copy(fusion_folder / f"{name}.{file}", context.folder / file)
     if fusion_folder != context.folder:
         for file in description["files"]:
             link_or_copy(fusion_folder / file, context.folder / file)
@@ -107,16 +109,24 @@ def _fit_scores(context: Context, members: dict[str, Any]) -> dict[str, Any]:
         with torch.enable_grad():
             return fit_score_fusion(len(sets[pattern]), features, hits, known, outside, context.seed)
 
-    def log_probs(fold: int, some: np.ndarray) -> Tensor:
-        fit = fold if by_folds else FULL
-        return fuse_scores(
-            [own.top(some) for own in unseen], sets, lambda pattern: network(fit, pattern), groups, log_sizes[fold]
-        ).log_probs
+    def score(reads: frozenset[Modality], some: Sequence[int]) -> Scores:
+        def log_probs(fold: int, rows: np.ndarray) -> Tensor:
+            tops = [own.top(rows) for own in unseen]
+            tops = [
+                top._replace(scored=top.scored & (graph[name].reads <= reads))
+                for name, top in zip(members, tops, strict=True)
+            ]
+            return fuse_scores(
+                tops, sets, partial(network, fold if by_folds else FULL), groups, log_sizes[fold]
+            ).log_probs
 
-    def score(some: Sequence[int]) -> Scores:
-        return Scores(unseen_scores(log_probs, some, context.fits), context.readable(some))
+        scored = torch.tensor([any(map(rows[row].has, reads)) for row in some])
+        return Scores(unseen_scores(log_probs, some, context.fits), scored)
 
-    context.report(score, range(len(rows)) if by_folds else None, prefix="scores.")
+    new_rows = range(len(rows)) if by_folds else context.unspent
+    for alone in (graph[list(members)[own[0]]].reads for own in sets[1:]):
+        context.report_alone(min(alone), partial(score, alone), new_rows, "scores.")
+    context.report(partial(score, context.step.reads), new_rows, "scores.")
     final = ScoreWeights([network(FULL, pattern) for pattern in range(len(sets))], log_sizes[FULL])
     save_weights(final, context.folder / "scores.safetensors")
     return {"kind": "fusion", "method": "scores", "files": ["scores.safetensors"], "members": members}
@@ -157,13 +167,24 @@ class _NeuralFusions:
             "spans": self.spans[picks],
         }
 
-    def _scorer(self, networks: list[FeatureFusion]) -> ScoreRows:
-        def score(rows: Sequence[int]) -> Scores:
-            # A frozen member's stored head was refit on these rows, so its part comes from its unseen scores.
-            alone = [own.scores(rows, len(self.context.taxonomy.leaves)) for own in self.unseen]
-            return fuse_features(networks, [(own.read(rows), own.present(rows)) for own in self.features], alone)
+    def _alone(self, rows: Sequence[int]) -> list[Scores]:
+        """A frozen member's stored head was refit on these rows, so its part comes from its unseen scores."""
+        return [own.scores(rows, len(self.context.taxonomy.leaves)) for own in self.unseen]
 
-        return score
+    def _scorer(self, networks: list[FeatureFusion]) -> ScoreRows:
+        return lambda rows: fuse_features(
+            networks, [(own.read(rows), own.present(rows)) for own in self.features], self._alone(rows)
+        )
+
+    def _report(self, networks: list[FeatureFusion], prefix: str) -> None:
+        reads: list[Modality] = [own["reads"] for own in self.members.values()]
+
+        def score(modality: Modality, rows: Sequence[int]) -> Scores:
+            return mean_of([scores for scores, own in zip(self._alone(rows), reads, strict=True) if own == modality])
+
+        for modality in sorted(set(reads)) if len(set(reads)) > 1 else ():
+            self.context.report_alone(modality, partial(score, modality), self.context.unspent, prefix)
+        self.context.report(self._scorer(networks), prefix=prefix, reads=set(reads))
 
     def fit(self, method: str) -> Candidates:
         """One candidate of the first seed alone, and one of all the seeds together."""
@@ -182,7 +203,7 @@ class _NeuralFusions:
         candidates = {}
         for count in sorted({1, settings.seeds}):
             name = method if count == 1 else f"{method}-x{count}"
-            context.report(self._scorer(networks[:count]), prefix=f"{name}.")
+            self._report(networks[:count], f"{name}.")
             described = {"method": method, "files": files[:count], "settings": settings.model_dump(mode="json")}
             candidates[name] = {"kind": "fusion", **described, "members": self.members}
         return candidates

@@ -16,7 +16,7 @@ from pmtl_lightning.config import Columns, Data, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest, digest_files, flush_tree, locked, naming_a_full_disk, read_json, write_json
 from pmtl_lightning.model.extractor import ExtractorScorer
-from pmtl_lightning.model.folder import MODEL_FILE
+from pmtl_lightning.model.folder import MODEL_FILE, model_files
 from pmtl_lightning.pipeline.embedding import GalleryBuilder
 from pmtl_lightning.pipeline.pretrained import local_weights
 from pmtl_lightning.search.encoders import MODEL, Encoders
@@ -144,7 +144,7 @@ class _Build:
             if self.holds == old["holds"]:
                 return Encoders(out / old["encoders"])
             model = own if (own := out / old["encoders"] / MODEL).exists() else None
-        weights = model and digest_files(model / MODEL_FILE, *sorted(model.rglob("*.safetensors")))
+        weights = model and digest_files(*(model / file for file in model_files(model)))
         pretrained = local_weights(Path(encoder)) if encoder and Path(encoder).is_dir() else encoder
         name = f"encoders-{digest([self.holds, weights, pretrained])[:16]}"
         if old and old["encoders"] != name and not request.force:

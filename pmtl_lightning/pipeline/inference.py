@@ -1,20 +1,22 @@
 """`evaluate` and `predict`, on one rank or on all of a job's."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pmtl_lightning.catalog.output import write_table
-from pmtl_lightning.config import Machine
+from pmtl_lightning.config import Ask, Machine
 from pmtl_lightning.model.folder import find_model
 from pmtl_lightning.pipeline.launch import on_ranks
+from pmtl_lightning.progress import say
 from pmtl_lightning.recipes import validate
 
 if TYPE_CHECKING:
     from pmtl_lightning.catalog.rows import Rows
-    from pmtl_lightning.model.model import Model
+    from pmtl_lightning.model.model import Model, Spread
     from pmtl_lightning.training.ranks import Ranks
 
 T = TypeVar("T")
@@ -42,24 +44,53 @@ def _load_for(work: Callable[["Model", "Ranks"], T], folder: Path, root: str | N
     return work(Model(folder, ranks.device, root), ranks)
 
 
-def evaluate(rows: "Rows", model: "Model", ranks: "Ranks") -> dict[str, Any]:
+def evaluate(
+    rows: "Rows", by: str | None, baseline: "Rows | None", report: Path | None, model: "Model", ranks: "Ranks"
+) -> dict[str, Any]:
     from pmtl_lightning.evaluation import evaluate
 
-    return evaluate.evaluate(model, rows, ranks.map)
+    found = evaluate.evaluate(model, rows, ranks.map, by, baseline)
+    if report and ranks.first:
+        from pmtl_lightning.evaluation.report import Report
+        from pmtl_lightning.pipeline.reporting import history_of
+
+        folder, table = model.folder.resolve(), Path(rows).name if isinstance(rows, str | PathLike) else "a table"
+        history = history_of(folder)
+        name = f"{folder.parent.name} / {folder.name}" if history.stages else folder.name
+        parts = (model.manifest, model.calibration, found.cases, found.figures, found.examples, history)
+        Report(f"{name} on {table}", "labelled rows", *parts).write(report)
+    return found.figures
 
 
-def predict(rows: "Rows", out: Path, model: "Model", ranks: "Ranks") -> dict[str, int]:
-    notes: Counter[str] = Counter()
-    position = list(model.output_columns).index("note")
+def trusting(model: "Model", trusted: "Rows | None", spread: "Spread" = map) -> "Model":
+    if trusted is None:
+        return model
+    from pmtl_lightning.evaluation import trusted as promise
 
-    def counted() -> Iterator[tuple[Any, ...]]:
-        for answer in model.answers(model.read(rows, labels=False), ranks.map):
-            notes[answer[position]] += 1
-            yield answer
+    return promise.trusting(model, trusted, spread)
+
+
+def predict(
+    rows: "Rows", out: Path, ask: Ask, parent: str | None, trusted: "Rows | None", model: "Model", ranks: "Ranks"
+) -> dict[str, int]:
+    from pmtl_lightning.model.answers import cells_of, columns_of
+
+    products, notes = model.read(rows, labels=False, parent=parent), Counter[str]()
+    depths: Counter[str] = Counter()
+
+    def lines() -> Iterator[list[Any]]:
+        for answer in trusting(model, trusted, ranks.map).answers(products, ask, ranks.map):
+            notes[answer.note] += 1
+            depths[
+                "a leaf" if answer.safe in model.taxonomy.leaf_index else "a branch" if answer.safe else "nothing"
+            ] += 1
+            yield cells_of(answer, ask, model.taxonomy)
 
     if ranks.first:
-        write_table(out, model.output_columns, counted())
+        write_table(out, columns_of(ask, model.taxonomy), lines())
     else:
-        for _ in counted():
-            pass
+        deque(lines(), maxlen=0)
+    if ask.min_precision and depths:
+        shares = (f"{what} for {depths[what] / depths.total():.1%}" for what in ("a leaf", "a branch", "nothing"))
+        say(f"At a precision of {ask.min_precision:g}, safe_category is {', '.join(shares)} of the rows.")
     return dict(notes)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.config import Level
 from pmtl_lightning.model.chain import load_levels, new_levels, save, score_pixels
-from pmtl_lightning.model.model import Manifest
+from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.networks.chain import Chain
 from pmtl_lightning.pipeline.context import BATCH_ROWS, Context
@@ -21,6 +21,7 @@ from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.episodes import Episodes
+from pmtl_lightning.training.familiarity import fit_familiarity
 from pmtl_lightning.training.level import LevelModule
 
 
@@ -46,6 +47,8 @@ def build(context: Context) -> Record:
         schedule = Episodes.over(settings, context.seed, paths[:, -1].numpy(), chain.levels[-1][0].parents.tolist())
     module = LevelModule(chain, schedule)
     impossible: dict[int, bool] = {}
+    sampled: dict[int, tuple[np.ndarray, int]] = {}
+    sample = set(context.familiar_sample)
 
     @lru_cache(maxsize=1)
     def place_prototypes(steps_done: int) -> None:
@@ -59,15 +62,24 @@ def build(context: Context) -> Record:
         impossible.update(
             (row, raw) for row, raw, ok in zip(rows, output.impossible.tolist(), readable, strict=True) if ok
         )
+        best = zip(rows, output.features.numpy(), output.log_probs.argmax(1).tolist(), strict=True)
+        sampled.update((row, (features.copy(), leaf)) for row, features, leaf in best if row in sample)
         return Scores(output.log_probs, readable)
 
     context.train(module, fetch, score)
     score([])  # for the prototypes, even where this rank has no row to score
     impossible.clear()
+    sampled.clear()
     context.report(score)
     raw = _shares_by_side(context, ranks.gather(list(impossible.items())))
-    stored = ranks.on_first(lambda: context.store(save(chain, context.folder), chain.encoder.hub_repository))
-    return {**stored, "impossible_raw_paths": raw}
+    found = [own for _, own in sorted(ranks.gather(list(sampled.items())), key=lambda pair: pair[0])]
+
+    def store() -> Record:
+        features = torch.from_numpy(np.array([own for own, _ in found], np.float32)).view(-1, chain.encoder.width)
+        familiarity = fit_familiarity(features, torch.tensor([leaf for _, leaf in found]))
+        return context.store(save(chain, familiarity, context.folder), chain.encoder.hub_repository)
+
+    return {**ranks.on_first(store), "impossible_raw_paths": raw}
 
 
 def _chain(context: Context, settings: Level) -> Chain:

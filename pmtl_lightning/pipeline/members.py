@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
+from pmtl_lightning.evaluation.seen import SEEN_FILE
 from pmtl_lightning.files import link_or_copy
 from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.folder import MEMBERS
-from pmtl_lightning.model.model import Manifest
+from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.scorer import Loader
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
@@ -31,7 +32,7 @@ def store_with_members(context: Context, description: dict[str, Any]) -> Record:
     run = context.job.folder
 
     def not_weights(folder: str, names: list[str]) -> list[str]:
-        records = [name for name in names if name in (UNSEEN_FILE, MEMBERS) or name.endswith((".json", ".npy"))]
+        records = [name for name in names if name in (UNSEEN_FILE, SEEN_FILE, MEMBERS) or name.endswith(".json")]
         return records if Path(folder).parent == run.path else []
 
     for name in set(_all_members(description)):

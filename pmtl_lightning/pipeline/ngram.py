@@ -8,7 +8,7 @@ from scipy.sparse import csr_array, hstack, vstack
 from torch import Tensor
 
 from pmtl_lightning.config import Ngram
-from pmtl_lightning.model.ngram import NgramScorer, leaf_margins
+from pmtl_lightning.model.ngram import NgramScorer, known_shares, leaf_margins
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.networks.ngrams import count_ngrams, weigh
 from pmtl_lightning.networks.score_fusion import branches
@@ -22,6 +22,8 @@ FEWEST_BITS, MOST_BITS = 14, 22
 TEXTS_AT_ONCE = 4096
 # How much the centroids count beside the parent's SVM: enough to put siblings in order.
 SIBLING_WEIGHT = np.float32(0.3)
+# Where titles follow a template, every n-gram is known. A new brand must not make a product strange there.
+MOST_USUAL_SHARE = 0.4
 
 
 def build(context: Context) -> Record:
@@ -47,11 +49,12 @@ def _solve(context: Context) -> Record:
     idf = np.where(frequency, np.sqrt(np.log((1 + len(taught)) / (1 + frequency)) + 1), 0).astype(np.float32)
     if settings.view == "words":
         idf[len(idf) // 2 :] = 0
+    omitted_by = np.concatenate([context.fits, np.full(len(leaves), FITS)])[taught]
+    usual_share = 0.0 if settings.view == "words" else _usual_share(counts[taught[omitted_by == 0]], frequency)
     features = weigh(counts, idf)
     features.eliminate_zeros()
 
     spans = np.array([*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))])
-    omitted_by = np.concatenate([context.fits, np.full(len(leaves), FITS)])[taught]
     weights = _fit(features[taught], spans, omitted_by, parents.numpy(), settings, context.step.name)
 
     def raw(fit: int, rows: np.ndarray) -> Tensor:
@@ -63,7 +66,12 @@ def _solve(context: Context) -> Record:
         return Scores((scale * unseen_scores(raw, rows, context.fits)).log_softmax(1), context.readable(rows))
 
     context.report(score)
-    return context.store(NgramScorer(idf, weights[FULL] * np.float32(scale), parents).save(context.folder))
+    return context.store(NgramScorer(idf, weights[FULL] * np.float32(scale), parents, usual_share).save(context.folder))
+
+
+def _usual_share(held_out: csr_array, frequency: np.ndarray) -> float:
+    shares = known_shares(held_out, frequency - np.bincount(held_out.indices, minlength=len(frequency)))
+    return round(min(float(np.quantile(shares, 0.01)), MOST_USUAL_SHARE), 4) if len(shares) else 0.0
 
 
 def _fit(

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from pmtl_lightning.files import read_json
 from pmtl_lightning.graph import Step
+from pmtl_lightning.model.folder import RUN_FILE
 from pmtl_lightning.pipeline import prepare
 from pmtl_lightning.pipeline.building import borrow, build, build_stages, refuse_stale
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.launch import on_ranks
 from pmtl_lightning.pipeline.plan import Planner
 from pmtl_lightning.pipeline.published import publish, trial_run
-from pmtl_lightning.pipeline.run_folder import METRICS_FILE
+from pmtl_lightning.pipeline.run_folder import METRICS_FILE, REPORT_FILE
 from pmtl_lightning.placement import Placement
 from pmtl_lightning.progress import say
 
@@ -41,6 +42,10 @@ class RunResult:
     def model(self) -> Path:
         return self.folder / self.target
 
+    @property
+    def report(self) -> Path:
+        return self.folder / REPORT_FILE
+
     def __fspath__(self) -> str:
         return str(self.model)
 
@@ -49,14 +54,17 @@ def run(job: Job) -> RunResult:
     if Placement.current().size > 1:  # a launcher started this process, and others like it
         return on_ranks(job.config.machine, partial(run_on, job))
     job, steps, to_build = _start(job)
-    if remaining := [step for step in steps[1:] if step.name in to_build]:
-        on_ranks(job.config.machine, partial(build_stages, job, remaining))
+    if any(step.name in to_build for step in steps[1:]):
+        return on_ranks(job.config.machine, partial(finish_on, job, steps, to_build))
     return _result(job, steps, to_build)
 
 
 def run_on(job: Job, ranks: "Ranks") -> RunResult:
     """Every rank calls this."""
-    job, steps, to_build = ranks.on_first(lambda: _start(job))
+    return finish_on(*ranks.on_first(lambda: _start(job)), ranks)
+
+
+def finish_on(job: Job, steps: Sequence[Step], to_build: list[str], ranks: "Ranks") -> RunResult:
     if remaining := [step for step in steps[1:] if step.name in to_build]:
         build_stages(job, remaining, ranks)
     return ranks.on_first(lambda: _result(job, steps, to_build))
@@ -68,10 +76,10 @@ def _start(asked: Job) -> tuple[Job, list[Step], list[str]]:
     job, statuses = planner.job, planner.plan()
     refuse_stale(job, statuses)
     first, target = planner.steps[0], planner.steps[-1]
-    with job.folder.lock("run.json"):
+    with job.folder.lock(RUN_FILE):
         chosen = job.folder.choices().get("profile")
         if agrees := asked.config.profile != "auto" or chosen in (None, job.config.profile):
-            job.folder.remember(None if target is first else target.name, job.config.profile)
+            job.folder.remember(profile=job.config.profile, **({} if target is first else {"target": target.name}))
     if not agrees:  # a job on another kind of machine chose in the meantime
         return _start(asked)
     if not chosen:
@@ -97,6 +105,7 @@ def _start(asked: Job) -> tuple[Job, list[Step], list[str]]:
 
 def _result(job: Job, steps: Sequence[Step], built: list[str]) -> RunResult:
     folder = job.folder
+    _ensure_report(job, steps[-1])
     reports = {step.name: folder.stage(step.name) / METRICS_FILE for step in steps}
     return RunResult(
         folder.path,
@@ -107,3 +116,15 @@ def _result(job: Job, steps: Sequence[Step], built: list[str]) -> RunResult:
         {step.name: (folder.finished(step.name) or {})["seconds"] for step in steps},
         (folder.finished(steps[-1].name) or {}).get("comparison", []),
     )
+
+
+def _ensure_report(job: Job, target: Step) -> None:
+    """Only when it is of another model, since it needs torch, and a run with nothing to do should be quick."""
+    folder, path = job.folder, job.folder.path / REPORT_FILE
+    built = (folder.finished(target.name) or {})["id"]
+    if target.reads and not (path.exists() and folder.choices().get("report") == built):
+        from pmtl_lightning.pipeline.reporting import write_report
+
+        with folder.lock(RUN_FILE):
+            write_report(folder, target, job.data, path)
+            folder.remember(report=built)

@@ -17,6 +17,7 @@ STARTED_FILE = "stage.json"
 DONE_FILE = "done.json"
 CHECKPOINTS = "*.ckpt"
 METRICS_FILE = "metrics.json"
+REPORT_FILE = "report.html"
 PARTIAL, REPLACED = UNFINISHED_SUFFIXES
 
 
@@ -38,10 +39,9 @@ class RunFolder:
         """The latest target, and the automatic choices that the first run made."""
         return _record(self.path / RUN_FILE) or {}
 
-    def remember(self, target: str | None, profile: str) -> None:
-        before = self.choices()
-        choices = {"id": before.get("id") or uuid.uuid4().hex[:6], "target": target or before.get("target")}
-        write_json(self.path / RUN_FILE, {"format": RUN_FORMAT, **choices, "profile": profile})
+    def remember(self, **choices: Any) -> None:
+        first = {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:6], "target": None}
+        write_json(self.path / RUN_FILE, first | self.choices() | choices)
 
     def finished(self, name: str) -> Record | None:
         """The stage's `stage.json` and its marker as one record, if it has finished."""

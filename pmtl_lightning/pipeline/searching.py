@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.pages import require_page_name
 
 if TYPE_CHECKING:
     from pmtl_lightning.search.index import Index
@@ -16,8 +17,8 @@ def searched(index: "Index", score: bool, sheet: str | PathLike[str] | None, que
     from pmtl_lightning.search import scoring
     from pmtl_lightning.search.sheet import with_sheet
 
-    if sheet and Path(sheet).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"Cannot write {sheet}: name a file that ends in .html.")
+    if sheet:
+        require_page_name(Path(sheet))
     if score and query.get("queries") is None:
         raise InputError("--score goes with --queries.")
     answers = index.answer(**query, strict=score)

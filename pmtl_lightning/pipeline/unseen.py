@@ -10,9 +10,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pmtl_lightning.config import Modality
+from pmtl_lightning.model.beliefs import unlisted
 from pmtl_lightning.model.scorer import Scores, Top
 
 UNSEEN_FILE = "unseen.safetensors"
+
+
+def unseen_alone(modality: Modality) -> str:
+    """The file of a fusion's scores for rows from which the other modality was withheld."""
+    return f"{modality}.{UNSEEN_FILE}"
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class Unseen:
         return Top(self.leaves[places].long(), self.log_probs[places], self.rows[places] == wanted)
 
     def scores(self, rows: Sequence[int], leaves: int) -> Scores:
-        """Enough to decode the best path. Leaves beyond the stored few have next to no probability."""
+        """The leaves beyond the stored few share what those leave."""
         top = self.top(rows)
-        return Scores(torch.full((len(rows), leaves), -1e4).scatter(1, top.leaves, top.log_probs), top.scored)
+        rest = unlisted(top.log_probs, torch.tensor(leaves - top.leaves.shape[1])).minimum(top.log_probs[:, -1] - 1e-3)
+        return Scores(rest[:, None].expand(-1, leaves).scatter(1, top.leaves, top.log_probs), top.scored)

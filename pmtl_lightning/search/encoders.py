@@ -1,6 +1,5 @@
 """The networks of an index. They are stored in it, so that a query always meets the encoder that its gallery met."""
 
-import shutil
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +12,11 @@ from torch.nn import functional as F
 
 from pmtl_lightning.config import Extractor, Image, ImageEncoder, Modality, Text, TextEncoder
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import link_or_copy, read_json, write_json
+from pmtl_lightning.files import copy_files, link_or_copy, read_json, write_json
 from pmtl_lightning.model import extractor
 from pmtl_lightning.model.chain import ChainScorer
 from pmtl_lightning.model.extractor import ExtractorScorer
+from pmtl_lightning.model.folder import model_files
 from pmtl_lightning.model.model import Model
 from pmtl_lightning.model.scorer import Batch, Loader
 from pmtl_lightning.networks.encoder import has_bf16, loading, quiet_transformers
@@ -33,7 +33,7 @@ TEXTS_AT_ONCE = 32
 
 def _of_model(model: Model | None, modality: Modality) -> Source | None:
     """The first member that has features of this modality."""
-    sources = [own for own in (model.members if model else ()) if isinstance(own, Source) and own.reads == {modality}]
+    sources = [own for own in (model.readers if model else ()) if isinstance(own, Source) and own.reads == {modality}]
     return next(iter(sorted(sources, key=lambda own: isinstance(own, ChainScorer))), None)
 
 
@@ -51,8 +51,7 @@ class Encoders:
         """For a gallery of this modality. `encoder` names a pretrained one, which wins over the model's."""
         write_json(folder / DESCRIPTION_FILE, {})
         if model_folder:
-            of_training = shutil.ignore_patterns("*unseen.safetensors", "*metrics.json", "training*", "*.ckpt")
-            shutil.copytree(model_folder, folder / MODEL, ignore=of_training, copy_function=link_or_copy)
+            copy_files(model_folder, model_files(model_folder), folder / MODEL, link_or_copy)
         made = cls(folder, "cpu")
         made.ensure(modality, encoder)
         source = made.source(modality)

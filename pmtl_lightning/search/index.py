@@ -117,10 +117,15 @@ class Index:
             return Answers(self._stream(reader or (), by, settings, own), by, settings, own.share_ids("items"))
         name = text if text is not None else str(image) if isinstance(image, str | PathLike) else "photo"
         photos = [name] if isinstance(image, str | PathLike) else split_photos(image, str)
-        (answer,) = self._batch(Batch([Product(0, name, text or "", photos=tuple(photos))]), by, settings, None)
+        (answer,) = self.answer_products([Product(0, name, text or "", photos=tuple(photos))], by, settings)
         if answer.note:
             raise InputError(f"Cannot search by '{name}': {answer.note}.")
         return Answers([answer], by, settings)
+
+    def answer_products(self, products: list[Product], by: Modality, settings: Search) -> list[Answer]:
+        """Each holds only what it is searched by, and none is taken for a row of the gallery."""
+        self._check(by, settings)
+        return self._batch(Batch(products), by, settings, None)
 
     def _check(self, by: Modality, settings: Search) -> None:
         self._span(settings)
@@ -203,7 +208,7 @@ class Index:
         """Each query's likely paths, the best first."""
         model = self.encoders.model
         assert model
-        log_probs, under = model.scorer(batch).log_probs, model.taxonomy.respell(self._under(settings))
+        log_probs, under = model.score(batch).log_probs, model.taxonomy.respell(self._under(settings))
         if under in model.taxonomy.spans:
             log_probs = below(log_probs, model.taxonomy, [under] * len(log_probs))
         chances, leaves = log_probs.exp().topk(min(log_probs.shape[1], round(1 / PATH_FLOOR)))

@@ -1,0 +1,33 @@
+"""What `model.json` holds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pmtl_lightning.config import Columns
+from pmtl_lightning.files import read_versioned, write_json
+from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT
+from pmtl_lightning.taxonomy import Taxonomy
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`scorer` is the description that the model's kind wrote. `sizes` has each leaf's number of training rows."""
+
+    taxonomy: Taxonomy
+    columns: Columns
+    scorer: dict[str, Any]
+    titles: bool
+    root: str | None
+    sizes: list[int]
+
+    def save(self, folder: Path) -> None:
+        stored = {"columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}
+        write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, **vars(self), **stored})
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        stored = read_versioned(folder / MODEL_FILE, MODEL_FORMAT)
+        del stored["format"]
+        stored.update(columns=Columns(**stored["columns"]), taxonomy=Taxonomy.from_json(stored["taxonomy"]))
+        return cls(**stored)

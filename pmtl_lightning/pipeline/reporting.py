@@ -1,0 +1,97 @@
+"""A run's report, from the scores that its target stored."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import torch
+
+from pmtl_lightning.catalog import splits
+from pmtl_lightning.catalog.images import THUMBNAIL_SIZE, as_jpeg
+from pmtl_lightning.catalog.pixels import decoded_photos
+from pmtl_lightning.catalog.prepared import Prepared
+from pmtl_lightning.catalog.survey import Row
+from pmtl_lightning.config import Data, Modality
+from pmtl_lightning.evaluation.cases import Case, figures_of
+from pmtl_lightning.evaluation.metrics import judge
+from pmtl_lightning.evaluation.report import Example, History, Report
+from pmtl_lightning.files import read_json
+from pmtl_lightning.graph import Step
+from pmtl_lightning.model.calibration import Calibration, offer
+from pmtl_lightning.model.folder import CALIBRATION_FILE
+from pmtl_lightning.model.manifest import Manifest
+from pmtl_lightning.pipeline.prepare import SUMMARY_FILE
+from pmtl_lightning.pipeline.run_folder import METRICS_FILE, RunFolder
+from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
+from pmtl_lightning.taxonomy import Taxonomy
+from pmtl_lightning.threads import chunks
+
+BATCH_ROWS = 256
+
+
+def history_of(model: Path) -> History:
+    """Of the stage and its ancestors, as far as its run folder still has those that it was built on."""
+    run, history = RunFolder(model.parent), History()
+
+    def visit(name: str, output: str | None = None) -> None:
+        record, folder = run.finished(name), run.stage(name)
+        if not record or output not in (None, record["output"]) or name in (own[0] for own in history.stages):
+            return
+        for parent, theirs in record["inputs"].items():
+            visit(parent, theirs)
+        if (folder / SUMMARY_FILE).exists():
+            history.findings = read_json(folder / SUMMARY_FILE)["findings"]
+        if (folder / METRICS_FILE).exists():
+            history.stages.append(
+                (name, record["seconds"], read_json(folder / METRICS_FILE)["held-out"]["leaf_accuracy"])
+            )
+        for steps in sorted(folder.glob("*.steps.json")):
+            part = steps.name.removesuffix(".steps.json")
+            history.curves[name if part == "training" else part] = read_json(folder / f"{part}.json")
+
+    visit(model.name)
+    return history
+
+
+def cases_of(folder: Path, rows: Sequence[Row], places: Sequence[int], reads: Collection[Modality]) -> list[Case]:
+    """The stage's unseen scores for some of the prepared rows, judged."""
+    taxonomy: Taxonomy = Manifest.load(folder).taxonomy
+    unseen, calibration = Unseen.load(folder / UNSEEN_FILE), Calibration.load(folder / CALIBRATION_FILE)
+    cases: list[Case] = []
+    for some in chunks(places, BATCH_ROWS):
+        own = [rows[place] for place in some]
+        outcomes = judge(unseen.scores(some, len(taxonomy.leaves)), [row.label for row in own], taxonomy)
+        offers = [offer(list(filter(row.has, reads))) for row in own]
+        root = torch.tensor([taxonomy.spans[()]] * len(some))
+        along = calibration.believe(unseen.top(some), offers, root, taxonomy).along.tolist()
+        cases += map(Case, some, (row.id for row in own), outcomes, along, offers)
+    return cases
+
+
+def examples_of(data: Data, rows: Sequence[Row], places: Collection[int]) -> dict[int, Example]:
+    pictured = [place for place in sorted(places) if rows[place].photo]
+    squares = decoded_photos(data, [rows[place] for place in pictured], THUMBNAIL_SIZE) if pictured else ()
+    photos = dict(zip(pictured, map(as_jpeg, squares), strict=True))
+    return {
+        place: Example(rows[place].id, rows[place].title or rows[place].details, photos.get(place, b""))
+        for place in places
+    }
+
+
+def write_report(run: RunFolder, target: Step, data: Data, path: Path) -> None:
+    folder, prepared = run.stage(target.name), Prepared.load(run.stage("prepare"))
+    tested = prepared.on([splits.TEST])
+    places = tested or prepared.on(set(splits.HELD_OUT) - set(target.spent))
+    manifest, calibration = Manifest.load(folder), Calibration.load(folder / CALIBRATION_FILE)
+    cases = cases_of(folder, prepared.rows, places, target.reads)
+    Report(
+        f"{run.path.resolve().name} / {target.name}",
+        "test rows"
+        if tested
+        else "held-out rows, each scored by a fit that had not seen it. They helped to calibrate the model",
+        manifest,
+        calibration,
+        cases,
+        figures_of(cases, manifest, calibration),
+        lambda wanted: examples_of(data, prepared.rows, wanted),
+        history_of(folder),
+    ).write(path)

@@ -1,0 +1,77 @@
+"""Concurrent requests as batches, on one thread, behind a queue of stated length."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+BATCH_ROWS = 256
+
+
+class OverloadError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class _Job:
+    key: Hashable
+    work: Callable[[list[Any]], Sequence[Any]]
+    rows: Sequence[Any]
+    done: "asyncio.Future[Sequence[Any]]"
+
+
+class Batcher:
+    """No request waits for company: a batch is whatever arrived while the last one ran."""
+
+    def __init__(self, most_waiting: int, on_batch: Callable[[int], None]) -> None:
+        self.most_waiting, self.on_batch = most_waiting, on_batch
+        self.jobs: list[_Job] = []
+        self.waiting = 0  # rows
+        self.thread = ThreadPoolExecutor(1, "model")
+        self.task: asyncio.Task[None] | None = None
+
+    def require_room(self, rows: int = 1) -> None:
+        if self.waiting and self.waiting + rows > self.most_waiting:
+            raise OverloadError(f"The queue is at its limit of {self.most_waiting:,} rows. Try again shortly.")
+
+    async def submit(self, key: Hashable, work: Callable[[list[Any]], Sequence[Any]], rows: Sequence[Any]) -> Any:
+        """`work` gives a result for each row. Jobs with one `key` have the same work, and may share a call."""
+        self.require_room(len(rows))
+        self.jobs.append(job := _Job(key, work, rows, asyncio.get_running_loop().create_future()))
+        self.waiting += len(rows)
+        if self.task is None or self.task.done():
+            self.task = asyncio.create_task(self._drain())
+        return await job.done
+
+    def _take(self) -> list[_Job]:
+        taken: list[_Job] = []
+        left, rows = [], 0
+        for job in self.jobs:
+            if not taken or (job.key == taken[0].key and rows + len(job.rows) <= BATCH_ROWS):
+                taken.append(job)
+                rows += len(job.rows)
+            else:
+                left.append(job)
+        self.jobs, self.waiting = left, self.waiting - rows
+        return taken
+
+    async def _drain(self) -> None:
+        while self.jobs:
+            await self._run(self._take())
+
+    async def _run(self, jobs: list[_Job]) -> None:
+        rows = [row for job in jobs for row in job.rows]
+        self.on_batch(len(rows))
+        try:
+            results = iter(await asyncio.get_running_loop().run_in_executor(self.thread, jobs[0].work, rows))
+        except Exception as error:
+            if len(jobs) == 1 and not jobs[0].done.done():
+                jobs[0].done.set_exception(error)
+            for job in jobs * (len(jobs) > 1):  # one client's fault must not fail the others
+                await self._run([job])
+            return
+        for job in jobs:
+            own = [next(results) for _ in job.rows]
+            if not job.done.done():
+                job.done.set_result(own)
