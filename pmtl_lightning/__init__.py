@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "InputError",
+    "audit",
     "check",
     "compare",
     "evaluate",
@@ -37,6 +38,7 @@ __all__ = [
     "run",
     "search",
     "serve",
+    "update",
 ]
 
 # A subpackage's first import sets its name in this module. Done now, it cannot replace the verb `search` later.
@@ -153,6 +155,28 @@ def predict(
         raise InputError("--trusted goes with --min-precision.")
     work = partial(inference.predict, rows, _output(out, rows, trusted), ask, parent_column, trusted)
     return inference.with_model(_path_or_model(model), devices, root, work)
+
+
+def audit(run: StrPath, rows: Rows, out: StrPath) -> dict[str, Any]:
+    """Rank a table's likely wrong labels into `out`, with a page and two more tables beside it. Returns counts."""
+    from pmtl_lightning.catalog.output import writer_for
+    from pmtl_lightning.pipeline.run_folder import run_of
+
+    writer_for(ranking := _output(out, rows))
+    folder, target = run_of(Path(run), "audit")
+    from pmtl_lightning.pipeline import auditing
+
+    for path in auditing.beside(ranking).values():
+        _output(path, rows)
+    return auditing.audit(folder, target, rows, ranking)
+
+
+def update(run: StrPath, out: StrPath, *, add: StrPath | None = None, mapping: StrPath | None = None) -> dict[str, Any]:
+    """Write a new run folder, with added or corrected rows, or a changed tree. Returns what changed."""
+    from pmtl_lightning.catalog.storage import located
+    from pmtl_lightning.pipeline.updating import update
+
+    return update(Path(run), _output(out), located(add) if add else None, located(mapping) if mapping else None)
 
 
 def export(model: StrPath, out: StrPath, *, onnx: bool = False, trusted: Rows | None = None) -> dict[str, Any]:

@@ -31,6 +31,7 @@ app = typer.Typer(
 Stage = Annotated[str | None, Argument(help="The target, such as level2. By default, the recipe's best model.")]
 Table = Annotated[str, Argument(help="CSV, TSV, xlsx, Parquet or JSON Lines, at a path or URL; or a tree of photos.")]
 Model = Annotated[Path, Argument(help="A run folder, one stage's folder in it, or an export.")]
+Run = Annotated[Path, Argument(help="A run folder, or one stage's folder in it.")]
 Data = Annotated[str | None, Option(metavar="TABLE", help="The catalog to train on.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default, runs/RECIPE.")]
 Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="The method, such as default or pmtl.")]
@@ -38,10 +39,13 @@ Configs = Annotated[list[str] | None, Option("--config", "-c", metavar="NAME|FIL
 Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting: stages.level2.epochs=5.")]
 Devices = Annotated[int | None, Option(metavar="N", help="GPUs, or CPU processes, on each node.")]
 Force = Annotated[bool, Option("--force", help="Build stale stages again.")]
-From = Annotated[Path | None, Option("--from", metavar="RUN", help="Take the stages that match from this run.")]
+From = Annotated[
+    Path | None, Option("--from", metavar="RUN", help="Take what matches from this run, and start the rest from it.")
+]
 Wandb = Annotated[bool, Option("--wandb", help="Track the run in Weights & Biases.")]
 Root = Annotated[str | None, Option(metavar="URL", help="Fetch photos under this URL. By default, as in training.")]
 Trusted = Annotated[str | None, Option(metavar="TABLE", help="Rest the precision promise on these labels.")]
+Results = Annotated[str, Option("--out", "-o", metavar="OUT", help="A .csv, .parquet or .jsonl file.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -178,7 +182,7 @@ def evaluate(
 def predict(
     model: Model,
     table: Table,
-    out: Annotated[str, Option("--out", "-o", metavar="OUT", help="A .csv, .parquet or .jsonl file.")],
+    out: Results,
     min_precision: Annotated[float | None, Option(metavar="P", help="Add safe_category, as right as 0.97.")] = None,
     trusted: Trusted = None,
     top_k: Annotated[int, Option(metavar="N", help="The likeliest N paths.")] = 1,
@@ -191,6 +195,24 @@ def predict(
     notes = api.predict(model, table, out, trusted=trusted, devices=devices, root=root, **asked)
     print(f"Wrote {sum(notes.values()):,} rows to {out}.")
     terminal.show_notes(notes)
+
+
+@app.command()
+def audit(run: Run, table: Table, out: Results) -> None:
+    """Rank a table's likely wrong labels, and list identical products and leaves that blur."""
+    terminal.show_audit(api.audit(run, table, out), out)
+
+
+@app.command()
+def update(
+    run: Run,
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="A new run folder.")],
+    add: Annotated[str | None, Option(metavar="TABLE", help="Examples of new leaves, and corrected rows.")] = None,
+    mapping: Annotated[str | None, Option(metavar="FILE", help="A table of old and new paths.")] = None,
+) -> None:
+    """Make a new model from a run, with more rows or a changed tree. No encoder is trained."""
+    terminal.show_update(api.update(run, out, add=add, mapping=mapping))
+    print(f"The new model is {printable(out)}, and its report is {printable(str(Path(out, 'report.html')))}.")
 
 
 @app.command()

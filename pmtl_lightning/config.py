@@ -67,6 +67,10 @@ class Data(Settings):
     max_failed_photos: Share = 0.05
 
 
+class Addition(Data):
+    """A table of `update --add`. It may lack columns, since a correction needs only an id and a category."""
+
+
 class Machine(Settings):
     """How the work is done. None of this makes a stage stale."""
 

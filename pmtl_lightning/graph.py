@@ -2,9 +2,22 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
-from pmtl_lightning.config import Choice, Extractor, Fusion, Head, Level, Modality, Ngram, Prepare, Side, Stage, Trained
+from pmtl_lightning.config import (
+    STAGE_KINDS,
+    Choice,
+    Extractor,
+    Fusion,
+    Head,
+    Level,
+    Modality,
+    Ngram,
+    Prepare,
+    Side,
+    Stage,
+    Trained,
+)
 from pmtl_lightning.errors import InputError, unknown_name
 
 SIDES: tuple[Side, ...] = get_args(Side)
@@ -29,6 +42,22 @@ class Step:
     @property
     def inputs(self) -> tuple[str, ...]:
         return self.parents[1:]  # the first is `prepare`
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the name and the settings."""
+        return {
+            "parents": self.parents,
+            "depth": self.depth,
+            "reads": sorted(self.reads),
+            "fit_on": self.fit_on,
+            "spent": self.spent,
+        }
+
+    @classmethod
+    def from_record(cls, name: str, record: Mapping[str, Any]) -> Self:
+        settings, own = STAGE_KINDS[record["kind"]](**record["settings"]), record["step"]
+        sides = tuple(own["fit_on"]), tuple(own["spent"])
+        return cls(name, settings, tuple(own["parents"]), own["depth"], frozenset(own["reads"]), *sides)
 
 
 def build_graph(

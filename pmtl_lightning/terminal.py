@@ -205,6 +205,48 @@ def show_difference(paired: Mapping[str, Any], other: str) -> None:
         _table(["worst regressions", "rows", "broken", "fixed", "now taken for"], worst, right=[1, 2, 3])
 
 
+def show_audit(summary: Mapping[str, Any], out: str) -> None:
+    files = {name: printable(path) for name, path in summary["files"].items()}
+    print(f"{printable(out)} ranks {summary['rows']:,} labels. The model prefers another for {summary['suspects']:,}.")
+    print(f"{files['identical']} has {summary['identical_groups']:,} groups of one product under several labels.")
+    print(f"{files['pairs']} has {summary['blurred_pairs']:,} pairs of leaves that cannot be told apart.")
+    print(f"{files['page']} shows the worst of each.")
+    if learnt := summary["rows_without_unseen_scores"]:
+        print(
+            f"{learnt:,} rows come last, with no score: this model was fine-tuned on them, and would repeat their "
+            "labels. To judge them, run the default recipe's fusion-dev on the same table, and audit that."
+        )
+    if blank := summary["rows_unjudged"] - learnt:
+        print(f"{blank:,} rows come last, with no score: they have nothing that the model reads.")
+    if summary["rows_left_out"]:
+        print(f"{summary['rows_left_out']:,} rows are left out: they have no category, or too many fields.")
+
+
+def show_update(summary: Mapping[str, Any]) -> None:
+    rows = [f"{summary[f'rows_{how}']:,} {how}" for how in ("added", "corrected", "dropped")]
+    print(f"Rows: {', '.join(rows)}.")
+    for finding in summary["findings"]:
+        print(f"Added table, from line {finding['examples'][0]['line']}: {finding['count']:,} {finding['meaning']}.")
+    for key, what in (
+        ("new_leaves", "new"),
+        ("moved", "renamed or moved"),
+        ("merged", "merged"),
+        ("retired", "retired"),
+    ):
+        if own := summary[key]:
+            names = [f"{old} -> {new}" for old, new in own.items()] if isinstance(own, dict) else own
+            print(f"{len(own):,} leaves are {what}: {_some(names)}")
+    print()
+    lines = (
+        (when, summary[when]["rows"], _percent(*summary[when]["accuracy"]), _percent(summary[when]["macro_f1"]))
+        for when in ("before", "after")
+    )
+    _table(["model", f"{summary['side']} rows", "accuracy by level, %", "macro-F1"], lines, right=[1, 2, 3])
+    if summary["paired"]:
+        print(f"On the {summary['paired']['rows']:,} {summary['side']} rows that both have:\n")
+        show_difference(summary["paired"], "old model")
+
+
 def show_export(summary: Mapping[str, Any], folder: str) -> None:
     print(f"{printable(folder)} holds the model {summary['id']}, in {summary['bytes'] / 1e6:,.1f} MB.")
     if graphs := summary.get("onnx"):

@@ -5,10 +5,17 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from catalogs import stored_weights, write_catalog
+from torch import nn
 
 from pmtl_lightning import InputError, evaluate, plan, run
+from pmtl_lightning.catalog import images
+from pmtl_lightning.catalog.prepared import Prepared
+from pmtl_lightning.files import read_json
+from pmtl_lightning.pipeline import features
 from pmtl_lightning.pipeline.cache import Cache
+from pmtl_lightning.training.warm import matched
 
 
 def test_from_takes_the_matching_stages_and_leaves_that_run_as_it_was(options):
@@ -24,6 +31,66 @@ def test_from_takes_the_matching_stages_and_leaves_that_run_as_it_was(options):
     assert stored_weights("trial") == stored_weights(run("level3", **trial | {"out": "alone", "from_run": None}).folder)
     shutil.rmtree(source)
     assert evaluate("trial", options["data"])["leaf_accuracy"] > 0.9
+
+
+def sides(result):
+    return {row.id: (row.side, row.fold) for row in Prepared.load(result.folder / "prepare").rows}
+
+
+def test_on_a_changed_table_from_keeps_the_split_decodes_only_new_photos_and_starts_from_the_weights(
+    tmp_path, monkeypatch
+):
+    def last_week(rows):  # its absence shifts every other class in the heads
+        return [row for row in rows[20:] if row["category"] != "Garden > Blue > Plates"]
+
+    old = run("level3", data=write_catalog(tmp_path / "old", last_week), out="old/run", configs="tiny")
+    table, decoded, decode = write_catalog(tmp_path / "new", lambda rows: rows[::-1]), [], images.decode
+    monkeypatch.setattr(
+        images, "decode", lambda photo, size: decoded.extend([photo] * (size == 16)) or decode(photo, size)
+    )
+    options = {"data": table, "out": "new/run", "configs": "tiny"}
+    new = run("level3", from_run=old.folder, **options)
+    assert sides(old).items() < sides(new).items()
+    assert len(set(decoded)) == 240 - len(sides(old))
+    assert evaluate(new, table)["leaf_accuracy"] > 0.9
+    steps = [read_json(result.model / "training.json")[-1]["step"] for result in (old, new)]
+    assert steps[1] < 0.8 * steps[0]
+    assert (
+        read_json(new.folder / "level1/training.steps.json")[0]["loss"]
+        < 0.75 * read_json(old.folder / "level1/training.steps.json")[0]["loss"]
+    )
+    shutil.rmtree(old.folder)
+    table.touch()
+    assert {status["state"] for status in plan("level3", **options)} == {"done"}
+
+
+def test_a_head_keeps_each_nodes_weights_when_the_tree_changes():
+    head = nn.Sequential(nn.Linear(3, 3))
+    after = matched(head, [("a",), ("b",), ("c",)], [("C",), ("new",), ("a",)])
+    assert torch.equal(after[0].weight[[0, 2]], head[0].weight[[2, 0]])
+
+
+def test_from_embeds_only_new_rows_and_may_name_its_own_folder(fused, shop, tmp_path, monkeypatch):
+    def this_week(rows):
+        return [*rows[:-1], {**rows[-1], "title": "Another title"}, {**rows[0], "id": "twin"}]
+
+    shutil.copytree(fused.folder, "runs/default")
+    embedded, original = [], features._embedded
+    monkeypatch.setattr(features, "_embedded", lambda *parts: embedded.extend(parts[-1]) or original(*parts))
+    table = write_catalog(tmp_path / "new", this_week)
+    new = run(data=table, configs="tiny", from_run="runs/default", force=True)
+    assert embedded == [239]
+    assert sides(new) == sides(fused) | {"twin": sides(fused)["P001"]}
+    assert evaluate(new, shop)["leaf_accuracy"] == 1
+
+
+def test_weights_that_learnt_a_row_which_is_now_held_out_are_not_taken(options, trained, tmp_path, capsys):
+    table = write_catalog(
+        tmp_path, lambda rows: [{**row, "split": "test" * (place < 40)} for place, row in enumerate(rows)]
+    )
+    result = run("level1", data=table, out="new", configs="tiny", from_run=trained.folder)
+    assert "level1 starts afresh" in capsys.readouterr().err
+    assert evaluate(result, table)["rows_seen_in_training"] == result.catalog["split"]["train"]
 
 
 def test_from_takes_nothing_below_a_change(options, tmp_path):

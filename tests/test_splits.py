@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 from catalogs import photo, surveyed, write_csv
 
+from pmtl_lightning.catalog import splits
+
 
 def table(rows):
     pd.DataFrame(rows).to_parquet("t.parquet")
@@ -77,3 +79,24 @@ def test_an_unknown_split_is_refused():
 def test_rows_with_no_title_are_linked_by_their_description():
     rows = surveyed(table([{"description": f"text {n % 20}", "category": "AB"[n % 2]} for n in range(80)])).rows
     assert len({(row.details, row.fold) for row in rows}) == 20
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_kept_rows_stay_new_ones_follow_their_duplicates_and_a_fifth_is_still_held_out(seed):
+    chance = random.Random(seed)
+    labels = [(str(int(chance.paretovariate(0.7))),) for _ in range(1000)]
+    clusters = splits.link(1000, [chance.randrange(1, 4000) for _ in labels])
+    given = [chance.choice(["", "", "", "test"]) if seed % 2 and row < 700 else "" for row in range(1000)]
+    before = dict(enumerate(zip(*splits.split_rows(labels[:700], clusters[:700], given[:700], seed), strict=True)))
+    after = dict(enumerate(zip(*splits.split_rows(labels, clusters, [""] * 1000, seed, before), strict=True)))
+    # But for the duplicate of a new label's first row, which has to be trained on.
+    taught = {labels[row] for row, (side, _) in before.items() if side == "train"}
+    needed = {clusters[row] for row in range(700, 1000) if labels[row] not in taught}
+    assert all(
+        after[row] == own or (after[row][0] == "train" and clusters[row] in needed) for row, own in before.items()
+    )
+    for row in range(700, 1000):
+        twins = {before[other][0] for other in before if clusters[other] == clusters[row]}
+        assert not twins or after[row][0] in {*twins, "train"}
+    assert 0.1 < sum(after[row][0] in splits.HELD_OUT for row in range(700, 1000)) / 300 < 0.3
+    assert dict(enumerate(zip(*splits.split_rows(labels, clusters, [""] * 1000, seed, after), strict=True))) == after

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,15 @@ PARQUET_GROUP_ROWS = 8192
 
 def write_table(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> None:
     """Stream rows into a file, which appears only when it is whole. The suffix picks the format."""
-    writer = WRITERS.get(path.suffix.lower())
-    if writer is None or path.is_dir():
-        raise InputError(f"Cannot write {path}: name a file that ends in {', '.join(WRITERS)}.")
+    writer = writer_for(path)
     with replacing(path) as draft:
         writer(draft, columns, rows)
+
+
+def writer_for(path: Path) -> Callable[..., None]:
+    if path.suffix.lower() not in WRITERS or path.is_dir():
+        raise InputError(f"Cannot write {path}: name a file that ends in {', '.join(WRITERS)}.")
+    return WRITERS[path.suffix.lower()]
 
 
 def _csv(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> None:

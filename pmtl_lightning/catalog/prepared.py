@@ -8,7 +8,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pmtl_lightning.catalog.survey import Row
+from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.files import read_json, write_json
 from pmtl_lightning.taxonomy import Taxonomy
 

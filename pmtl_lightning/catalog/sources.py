@@ -28,6 +28,7 @@ class Sources:
 
     stamps: dict[str, str] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
+    converted: dict[str, str] = field(default_factory=dict)  # by the photo's digest
 
     @classmethod
     def of_table(cls, data: Data) -> Self:

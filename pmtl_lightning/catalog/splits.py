@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from pmtl_lightning.taxonomy import Node
 
@@ -10,6 +10,8 @@ TRAIN, FUSION_TRAIN, FUSION_DEV, TEST = "train", "fusion-train", "fusion-dev", "
 HELD_OUT = (FUSION_TRAIN, FUSION_DEV)
 FOLDS = 5
 NO_FOLD = -1
+
+Place = tuple[str, int]  # a side and a fold
 
 
 def placeholders(keys: Sequence[Hashable], labels: Sequence[Node]) -> set[Hashable]:
@@ -41,25 +43,36 @@ def link(count: int, *links: Sequence[Hashable]) -> list[int]:
     return [find(row) for row in range(count)]
 
 
-def deal(rows: Sequence[int], labels: Sequence[Node], clusters: Sequence[int], hands: int, seed: int) -> dict[int, int]:
-    """Deal whole clusters into equal hands, each with its share of every label."""
+def deal(
+    rows: Sequence[int],
+    labels: Sequence[Node],
+    clusters: Sequence[int],
+    hands: int,
+    seed: int,
+    dealt: Mapping[int, int],
+) -> dict[int, int]:
+    """Deal whole clusters into equal hands, each with its share of every label. Rows that are `dealt` stay."""
     members: dict[int, list[int]] = defaultdict(list)
     for row in rows:
         members[clusters[row]].append(row)
     chance = random.Random(seed)
     piles = list(members.values())
     chance.shuffle(piles)
-    piles.sort(key=len, reverse=True)  # the small ones come last, to even things out
+    # The small ones come last, to even things out.
+    piles.sort(key=lambda pile: (any(row in dealt for row in pile), len(pile)), reverse=True)
     sizes = [0] * hands
     of_label: dict[Node, list[int]] = defaultdict(lambda: [0] * hands)
     hand_of = {}
     for pile in piles:
-        held = of_label[Counter(labels[row] for row in pile).most_common(1)[0][0]]
-        hand = min(range(hands), key=lambda hand: (held[hand], sizes[hand], -hand))
-        sizes[hand] += len(pile)
+        if earlier := [dealt[row] for row in pile if row in dealt]:
+            chosen = max(earlier)
+        else:
+            held = of_label[Counter(labels[row] for row in pile).most_common(1)[0][0]]
+            chosen = min(range(hands), key=lambda hand: (held[hand], sizes[hand], -hand))
         for row in pile:
+            hand_of[row] = hand = dealt.get(row, chosen)
+            sizes[hand] += 1
             of_label[labels[row]][hand] += 1
-            hand_of[row] = hand
     return hand_of
 
 
@@ -82,20 +95,26 @@ def with_test_rows(
     return [TEST if cluster in tested else side for cluster, side in zip(clusters, given, strict=True)]
 
 
+def as_given(place: Place, has_dev: bool) -> str:
+    return "test" if place[0] == TEST else "dev" if has_dev and place[0] in HELD_OUT else "train"
+
+
 def split_rows(
-    labels: Sequence[Node], clusters: Sequence[int], given: Sequence[str], seed: int
+    labels: Sequence[Node], clusters: Sequence[int], given: Sequence[str], seed: int, kept: Mapping[int, Place] = {}
 ) -> tuple[list[str], list[int]]:
     """Each row's side and fold. Fold 0 is the held-out fifth, and test rows have no fold.
 
-    `given` is the user's own split: `train`, `dev`, `test` or empty.
+    `given` is the user's own split: `train`, `dev`, `test` or empty. Where it allows, rows stay where they are `kept`.
     """
+    first = int("dev" in given)
+    given = [own or (as_given(kept[row], bool(first)) if row in kept else "") for row, own in enumerate(given)]
     # A row that the user left open follows its duplicates.
     chosen = {clusters[row]: side for side in ("train", "dev", "test") for row, own in enumerate(given) if own == side}
     given = [own or chosen.get(clusters[row], "train") for row, own in enumerate(given)]
     open_rows = [row for row, side in enumerate(given) if side == "train"]
     folds = [0 if side == "dev" else NO_FOLD for side in given]
-    first = int("dev" in given)
-    for row, hand in deal(open_rows, labels, clusters, FOLDS - first, seed).items():
+    dealt = {row: fold - first for row, (_, fold) in kept.items() if fold >= first}
+    for row, hand in deal(open_rows, labels, clusters, FOLDS - first, seed, dealt).items():
         folds[row] = hand + first
 
     taught = {labels[row] for row in open_rows if folds[row]}
@@ -109,7 +128,10 @@ def split_rows(
                 folds[row] = 1 + turn % (FOLDS - 1)
                 taught.add(labels[row])
 
-    hands = deal([row for row, fold in enumerate(folds) if fold == 0], labels, clusters, FOLDS, seed)
+    dealt = {
+        row: (side == FUSION_TRAIN) * (1 + row % (FOLDS - 1)) for row, (side, _) in kept.items() if side in HELD_OUT
+    }
+    hands = deal([row for row, fold in enumerate(folds) if fold == 0], labels, clusters, FOLDS, seed, dealt)
     sides = [
         TEST if fold == NO_FOLD else TRAIN if fold else FUSION_TRAIN if hands[row] else FUSION_DEV
         for row, fold in enumerate(folds)

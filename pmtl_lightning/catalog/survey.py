@@ -1,10 +1,10 @@
 """One pass over a whole catalog: its usable rows, its taxonomy, its split and its dirt."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import xxhash
 
@@ -12,16 +12,17 @@ from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.findings import KINDS, Finding
 from pmtl_lightning.catalog.layouts import open_data_set
 from pmtl_lightning.catalog.products import Product, ProductReader, is_fetched, open_products
+from pmtl_lightning.catalog.row import Earlier, Row
 from pmtl_lightning.catalog.sources import Sources
 from pmtl_lightning.catalog.storage import local_copy
 from pmtl_lightning.catalog.tables import table_of_records
 from pmtl_lightning.catalog.taxonomy_files import read_taxonomy
 from pmtl_lightning.catalog.text import has_html
-from pmtl_lightning.config import Columns, Data, Modality
+from pmtl_lightning.config import Addition, Columns, Data, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest
 from pmtl_lightning.progress import tracked
-from pmtl_lightning.taxonomy import Node, Taxonomy, commonest_spellings, node_key, show
+from pmtl_lightning.taxonomy import Taxonomy, commonest_spellings, node_key, show
 from pmtl_lightning.threads import in_threads
 
 SIDES = {"": "", "train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
@@ -30,28 +31,13 @@ CHECK_SIZE = 16
 EXAMPLES = 5
 
 
-class Row(NamedTuple):
-    """A usable row. `number` counts all of the table's rows from 0, and `photo` is a digest, or 0 for none."""
-
-    number: int
-    id: str
-    title: str
-    details: str
-    photo: int
-    label: Node
-    side: str = ""
-    fold: int = splits.NO_FOLD
-
-    def content(self, modality: Modality) -> int | tuple[str, str]:
-        return self.photo if modality == "image" else (self.title, self.details)
-
-    def has(self, modality: Modality) -> bool:
-        return bool(self.photo if modality == "image" else self.title or self.details)
-
-
 @dataclass(frozen=True)
 class Survey:
-    """`blockers` say why the catalog cannot be trained on."""
+    """`blockers` say why the catalog cannot be trained on.
+
+    Against an earlier run, `changed` counts the rows that are new or altered, and `left` has the sides that a row left
+    for another than `train`.
+    """
 
     table_rows: int
     rows: list[Row]
@@ -59,6 +45,9 @@ class Survey:
     findings: list[Finding]
     blockers: list[str]
     sources: Sources
+    has_ids: bool
+    changed: int = 0
+    left: Sequence[str] = ()
 
     def digest(self) -> str:
         state = xxhash.xxh3_128(digest(self.taxonomy.to_json()).encode())
@@ -101,7 +90,8 @@ def training_products(data: Data) -> ProductReader:
         return ProductReader(open_data_set(data.layout, Path(data.table)).table(), standard, labels=True)
     if data.table:
         table = open_products(data.table, data.columns)
-        return ProductReader(table, data.columns, labels=True, strict=True, root=data.root)
+        whole = not isinstance(data, Addition)
+        return ProductReader(table, data.columns, labels=True, strict=whole, root=data.root, content=whole)
     if data.generated:
         from pmtl_lightning.catalog.generated import generated_records
 
@@ -109,14 +99,29 @@ def training_products(data: Data) -> ProductReader:
     raise InputError("No catalog is named. Add `--data TABLE`, or `-c tiny` to try a generated one.")
 
 
-def survey(data: Data, seed: int, *, open_photos: bool = True) -> Survey:
-    """With `open_photos` off, every photo that is not a URL is taken to be readable."""
-    return _Surveyor(data, open_photos).run(seed)
+def survey(data: Data, seed: int, *, open_photos: bool = True, earlier: Earlier | None = None) -> Survey:
+    """With `open_photos` off, any photo but a URL is taken to be readable. `earlier` rows keep their sides."""
+    return Surveyor(data, open_photos, earlier).run(seed)
 
 
-class _Surveyor:
-    def __init__(self, data: Data, open_photos: bool) -> None:
-        self.data, self.open_photos = data, open_photos
+def linked(rows: Sequence[Row], groups: Sequence[str]) -> tuple[list[int], list[tuple[int, str]]]:
+    """Each row's cluster of duplicates, and the rows whose title or photo is a placeholder."""
+    links: list[Sequence[Any]] = [groups]
+    marked, labels = [], [row.label for row in rows]
+    for what, keys in sharing_keys(rows).items():
+        common = splits.placeholders(keys, labels)
+        links.append([None if key in common else key for key in keys])
+        marked += [(place, what) for place, key in enumerate(keys) if key in common]
+    return splits.link(len(rows), *links), marked
+
+
+def sharing_keys(rows: Sequence[Row]) -> dict[str, Sequence[Hashable]]:
+    return {"title": [(row.title or row.details).casefold() for row in rows], "photo": [row.photo for row in rows]}
+
+
+class Surveyor:
+    def __init__(self, data: Data, open_photos: bool, earlier: Earlier | None) -> None:
+        self.data, self.open_photos, self.earlier = data, open_photos, earlier
         self.sources = Sources.of_table(data)
         self.reader = training_products(data)
         self.known = read_taxonomy(local_copy(data.taxonomy)) if data.taxonomy else None
@@ -128,17 +133,35 @@ class _Surveyor:
     def note(self, kind: str, product: Product, detail: str = "") -> None:
         self.findings.append(Finding(kind, product.line, product.id, detail))
 
-    def run(self, seed: int) -> Survey:
+    def usable_rows(self) -> list[Row]:
         photos = list(tracked(self._read(), "Reading the catalog"))
         self.sources.watch(str(folder) for folders in self.reader.folders.values() for folder in folders)
         self._check_ids()
         self._check_failed_photos()
-        rows = self._split(self._respelled(self._usable(photos)), seed)
+        return self._respelled(self._usable(photos))
+
+    def run(self, seed: int) -> Survey:
+        rows, has_ids = self.usable_rows(), bool(self.reader.id)
+        before = [self.earlier.find(row, has_ids) for row in rows] if self.earlier else []
+        rows = self._split(rows, seed, {place: (old.side, old.fold) for place, old in enumerate(before) if old})
         taught = [row.label for row in rows if row.side == splits.TRAIN]
         taxonomy = Taxonomy(taught, self.known.ids if self.known else None)
         self._check_labels(rows, taxonomy)
         self.findings.sort(key=lambda finding: finding.line)
-        return Survey(len(self.products), rows, taxonomy, self.findings, self.blockers, self.sources)
+        pairs = [(old, row) for old, row in zip(before, rows, strict=False) if old]
+        changed = len(rows) - sum((old.contents, old.label) == (row.contents, row.label) for old, row in pairs)
+        left = sorted({old.side for old, row in pairs if row.side not in (old.side, splits.TRAIN)})
+        found = (len(self.products), rows, taxonomy, self.findings, self.blockers, self.sources)
+        return Survey(*found, has_ids, changed, left)
+
+    def given_sides(self, rows: Sequence[Row]) -> list[str]:
+        products = [self.products[row.number] for row in rows]
+        if odd := next((product for product in products if product.split.casefold() not in SIDES), None):
+            self.blockers.append(
+                f"Line {odd.line}: the split is '{odd.split}', and must be train, dev, test or empty. "
+                "If that column means something else, set data.columns.split to null."
+            )
+        return [SIDES.get(product.split.casefold(), "") for product in products]
 
     def _read(self) -> Iterator[int]:
         """Fill `products`, and yield the digest of each one's photo. Photos are not kept, since they may be bytes."""
@@ -155,9 +178,11 @@ class _Surveyor:
             return
         from pmtl_lightning.catalog.images import Decoded, first_readable
 
+        known = self.earlier.photos if self.earlier else {}
+
         def opened(product: Product) -> tuple[Product, Decoded]:
             self.sources.watch(photo for photo in product.photos if isinstance(photo, str) and is_fetched(photo))
-            return product, first_readable(product.photos, CHECK_SIZE)
+            return product, first_readable(product.photos, CHECK_SIZE, known)
 
         for product, decoded in in_threads(opened, self.reader, remote=bool(self.reader.root)):
             for kind, photo in decoded.failures:
@@ -167,6 +192,7 @@ class _Surveyor:
                     self.sources.unreadable.append(photo)
             if decoded.converted:
                 self.note("photo_converted", product, decoded.converted)
+                self.sources.converted[str(decoded.digest)] = decoded.converted
             self.photo_files += bool(decoded.digest)
             yield product, decoded.digest
 
@@ -216,7 +242,7 @@ class _Surveyor:
                 self.note("no_category", product)
             elif self.known and label not in self.known.spans:
                 self.note("not_in_taxonomy", product, show(label))
-            elif not (title or details or photo):
+            elif not (title or details or photo or isinstance(self.data, Addition)):
                 self.note("no_content", product)
             else:
                 rows.append(Row(number, product.id, title, details, photo, label))
@@ -230,27 +256,17 @@ class _Surveyor:
                 rows[index] = row._replace(label=label)
         return rows
 
-    def _split(self, rows: list[Row], seed: int) -> list[Row]:
-        products = [self.products[row.number] for row in rows]
-        if odd := next((product for product in products if product.split.casefold() not in SIDES), None):
-            self.blockers.append(
-                f"Line {odd.line}: the split is '{odd.split}', and must be train, dev, test or empty. "
-                "If that column means something else, set data.columns.split to null."
-            )
-        labels = [row.label for row in rows]
-        titles, photos = [(row.title or row.details).casefold() for row in rows], [row.photo for row in rows]
-        links: list[Sequence[Any]] = [[product.group for product in products]]
-        for what, keys in (("title", titles), ("photo", photos)):
-            common = splits.placeholders(keys, labels)
-            links.append([None if key in common else key for key in keys])
-            for product, key in zip(products, keys, strict=True):
-                if key in common:
-                    self.note("placeholder", product, what)
-        clusters = splits.link(len(rows), *links)
-        given = [SIDES.get(product.split.casefold(), "") for product in products]
+    def _split(self, rows: list[Row], seed: int, kept: dict[int, splits.Place]) -> list[Row]:
+        products, labels = [self.products[row.number] for row in rows], [row.label for row in rows]
+        clusters, marked = linked(rows, [product.group for product in products])
+        for place, what in marked:
+            self.note("placeholder", products[place], what)
+        given = self.given_sides(rows)
         if self.data.test_share and splits.TEST not in given:
-            given = splits.with_test_rows(labels, clusters, given, self.data.test_share, seed)
-        sides, folds = splits.split_rows(labels, clusters, given, seed)
+            taken = [own or "kept" * (place in kept) for place, own in enumerate(given)]
+            drawn = splits.with_test_rows(labels, clusters, taken, self.data.test_share, seed)
+            given = [side if side == splits.TEST else own for side, own in zip(drawn, given, strict=True)]
+        sides, folds = splits.split_rows(labels, clusters, given, seed, kept)
         cluster_sides: dict[int, set[str]] = defaultdict(set)
         for cluster, side in zip(clusters, sides, strict=True):
             cluster_sides[cluster].add(side)

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from safetensors.numpy import load_file, save_file
 
-from pmtl_lightning.catalog.survey import Row
+from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.config import Modality
 from pmtl_lightning.model.scorer import Batch
 from pmtl_lightning.model.weights import reading_stored

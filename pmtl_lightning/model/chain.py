@@ -18,9 +18,12 @@ from pmtl_lightning.model.weights import (
     save_with_encoder,
 )
 from pmtl_lightning.networks.chain import Chain, ChainOutput
+from pmtl_lightning.networks.extractor import PrototypeHead
 from pmtl_lightning.networks.familiarity import Familiarity
 from pmtl_lightning.networks.level import LevelHead, LevelNetwork
 from pmtl_lightning.taxonomy import Taxonomy
+
+SOLVED_FILE = "solved.safetensors"
 
 
 def new_levels(settings: Level, taxonomy: Taxonomy) -> list[list[LevelHead]]:
@@ -81,8 +84,11 @@ def score_pixels(chain: Chain, pixels: Tensor) -> ChainOutput:
 
 @dataclass(eq=False)
 class ChainScorer:
+    """After `update --add`, a solved `head` on the chain's features answers in place of the chain's own heads."""
+
     chain: Chain
     familiarity: Familiarity
+    head: PrototypeHead | None = None
     reads: frozenset[Modality] = frozenset({"image"})
 
     def _run(self, batch: Batch) -> tuple[ChainOutput, Tensor]:
@@ -102,9 +108,17 @@ class ChainScorer:
 
     def __call__(self, batch: Batch) -> Scores:
         output, present = self._run(batch)
-        return Scores.of(output.log_probs, present)
+        return Scores.of(self.head(output.features).log_softmax(1) if self.head else output.log_probs, present)
+
+
+def trained_on(description: dict[str, Any], taxonomy: Taxonomy) -> Taxonomy:
+    """The tree of the chain's own heads."""
+    return Taxonomy.from_json(description["solved_over"]) if "solved_over" in description else taxonomy
 
 
 def load(folder: Path, description: dict[str, Any], loader: Loader) -> ChainScorer:
-    chain = Chain(load_levels(folder, description, loader.taxonomy)).to(loader.device).eval()
-    return ChainScorer(chain, load_weights(Familiarity(chain.encoder.width), folder / FAMILIARITY_FILE))
+    chain = Chain(load_levels(folder, description, trained_on(description, loader.taxonomy))).to(loader.device).eval()
+    width, head = chain.encoder.width, None
+    if "solved_over" in description:
+        head = load_weights(PrototypeHead(width, len(loader.taxonomy.leaves)), folder / SOLVED_FILE)
+    return ChainScorer(chain, load_weights(Familiarity(width), folder / FAMILIARITY_FILE), head)

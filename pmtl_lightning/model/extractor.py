@@ -18,7 +18,7 @@ from pmtl_lightning.model.weights import (
     save_with_encoder,
 )
 from pmtl_lightning.networks.encoder import has_bf16
-from pmtl_lightning.networks.extractor import ExtractorNetwork
+from pmtl_lightning.networks.extractor import ExtractorNetwork, PrototypeHead
 from pmtl_lightning.networks.familiarity import Familiarity
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 
@@ -65,14 +65,20 @@ class ExtractorScorer:
     def __call__(self, batch: Batch) -> Scores:
         return self.scores(*self.features(batch))
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        settings = save_with_encoder(self.network, folder, NAME)
+    def save(self, folder: Path, encoder_in: Path | None = None) -> dict[str, Any]:
+        settings = save_with_encoder(self.network, folder, NAME, encoder_in)
         save_weights(self.familiarity, folder / FAMILIARITY_FILE)
-        return {"kind": "extractor", "reads": self.network.settings.reads, "settings": settings}
+        return {
+            "kind": "extractor",
+            "reads": self.network.settings.reads,
+            "settings": settings,
+            "solved": isinstance(self.network.head, PrototypeHead),
+        }
 
 
 def load(folder: Path, description: dict[str, Any], loader: Loader) -> ExtractorScorer:
     settings: Extractor = (Text if description["reads"] == "text" else Image)(**description["settings"])
-    network = load_with_encoder(partial(ExtractorNetwork, leaves=len(loader.taxonomy.leaves)), settings, folder, NAME)
+    build = partial(ExtractorNetwork, leaves=len(loader.taxonomy.leaves), solved=description["solved"])
+    network = load_with_encoder(build, settings, folder, NAME)
     familiarity = load_weights(Familiarity(network.encoder.width), folder / FAMILIARITY_FILE)
     return ExtractorScorer(network.to(loader.device).eval(), familiarity)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pmtl_lightning.config import Columns
+from pmtl_lightning.config import Columns, Modality
 from pmtl_lightning.files import read_versioned, write_json
 from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT
+from pmtl_lightning.model.remapping import Remapping
 from pmtl_lightning.taxonomy import Taxonomy
 
 
@@ -20,9 +21,24 @@ class Manifest:
     titles: bool
     root: str | None
     sizes: list[int]
+    remapping: Remapping | None = None
+
+    @property
+    def reads(self) -> set[Modality]:
+        def of(scorer: dict[str, Any]) -> set[Modality]:
+            own: Modality = scorer.get("reads") or ("image" if scorer["kind"] == "chain" else "text")
+            return set().union(*map(of, scorer["members"].values())) if "members" in scorer else {own}
+
+        return of(self.scorer)
+
+    @property
+    def trained(self) -> Taxonomy:
+        """The tree whose leaves the scorer scores."""
+        return self.remapping.trained if self.remapping else self.taxonomy
 
     def save(self, folder: Path) -> None:
-        stored = {"columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}
+        stored: dict[str, Any] = {"columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}
+        stored["remapping"] = self.remapping and self.remapping.to_json()
         write_json(folder / MODEL_FILE, {"format": MODEL_FORMAT, **vars(self), **stored})
 
     @classmethod
@@ -30,4 +46,5 @@ class Manifest:
         stored = read_versioned(folder / MODEL_FILE, MODEL_FORMAT)
         del stored["format"]
         stored.update(columns=Columns(**stored["columns"]), taxonomy=Taxonomy.from_json(stored["taxonomy"]))
+        stored["remapping"] = stored["remapping"] and Remapping.from_json(stored["remapping"])
         return cls(**stored)

@@ -46,7 +46,7 @@ class Model:
         self.root = validate(Data, {"root": root or manifest.root}).root
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
-            self.scorer = (loader := Loader(self.folder, self.taxonomy, self.device)).load(manifest.scorer)
+            self.scorer = (loader := Loader(self.folder, manifest.trained, self.device)).load(manifest.scorer)
         self.members = loader.loaded
         self.readers = [member for member in self.members.values() if isinstance(member, Reader)]
 
@@ -79,7 +79,8 @@ class Model:
     def score(self, batch: Batch) -> Scores:
         # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self.scorer(batch)
+            scores = self.scorer(batch)
+        return Scores(remapping(scores.log_probs), scores.scored) if (remapping := self.manifest.remapping) else scores
 
     def each_batch(
         self, products: Iterable[Product], label: str, work: Callable[[Batch], list[R]], spread: Spread = map

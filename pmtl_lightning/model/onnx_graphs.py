@@ -48,7 +48,9 @@ class _Graph(nn.Module):
             own.chain if isinstance(own, ChainScorer) else own.network for own in self.sources
         )
         self.familiarities = nn.ModuleList(own.familiarity for own in self.sources)
-        self.heads = nn.ModuleList([scorer.head] if isinstance(scorer, HeadScorer) else getattr(scorer, "networks", []))
+        self.heads = nn.ModuleList(
+            [head] if (head := getattr(scorer, "head", None)) else getattr(scorer, "networks", [])
+        )
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         features = []
@@ -63,6 +65,8 @@ class _Graph(nn.Module):
             log_probs = ensemble(list(self.heads), torch.cat(features, 1))
         if not self.model:
             return (log_probs,)
+        if remapping := self.model.manifest.remapping:
+            log_probs = remapping(log_probs)
         curve = torch.tensor([self.model.calibration.of(offer(self.reads)).curve])
         best, leaves = log_probs.topk(min(TOP_LEAVES, log_probs.shape[1]))
         chances = calibrated(leaves, best, torch.tensor([self.model.taxonomy.spans[()]]), curve)[0]
@@ -92,7 +96,10 @@ def write_graphs(model: Model, folder: Path) -> list[str]:
         raise InputError("This model is linear in n-grams, and has no neural network for ONNX. Leave out --onnx.")
     folder.mkdir()
     described = {name: _write(graph, model, folder / name) for name, graph in graphs.items()}
-    write_json(folder / DESCRIPTION_FILE, {"graphs": described, "leaves": list(map(show, model.taxonomy.leaves))})
+    write_json(
+        folder / DESCRIPTION_FILE,
+        {"graphs": described, "leaves": list(map(show, (model.taxonomy if whole else model.manifest.trained).leaves))},
+    )
     return list(graphs)
 
 

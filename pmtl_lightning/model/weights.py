@@ -1,5 +1,6 @@
 """Networks on disk, as safetensors. They load with no network and no model cache."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 
 from pmtl_lightning.config import Extractor, Level
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.files import link_or_copy
 from pmtl_lightning.networks.encoder import quiet_transformers
 
 S = TypeVar("S", Level, Extractor)
@@ -41,10 +43,15 @@ def load_weights(module: N, path: Path, without: str | tuple[()] = ()) -> N:
     return module
 
 
-def save_with_encoder(network: Any, folder: Path, name: str) -> dict[str, Any]:
-    """Store a network that has an `encoder` and `settings`, and return its description for `load_with_encoder`."""
+def save_with_encoder(network: Any, folder: Path, name: str, encoder_in: Path | None = None) -> dict[str, Any]:
+    """Store a network that has an `encoder` and `settings`, and return its description for `load_with_encoder`.
+
+    `encoder_in` is another model's folder, which has the same encoder.
+    """
     encoder = network.encoder
-    if encoder.is_transformer:  # in its own format, which later versions of transformers convert as they load it
+    if encoder.is_transformer and encoder_in:
+        shutil.copytree(encoder_in / name, folder / name, copy_function=link_or_copy)
+    elif encoder.is_transformer:  # in its own format, which later versions of transformers convert as they load it
         with quiet_transformers():
             encoder.network.save_pretrained(folder / name)
         encoder.save_preprocessing(folder / name)

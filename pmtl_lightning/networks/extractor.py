@@ -37,12 +37,14 @@ class PrototypeHead(nn.Module):
 
 
 class ExtractorNetwork(nn.Module):
-    def __init__(self, settings: Extractor, leaves: int) -> None:
+    def __init__(self, settings: Extractor, leaves: int, solved: bool = False) -> None:
         super().__init__()
-        self.encoder = new_encoder(settings.encoder)
-        self.settings, width = settings, self.encoder.width
-        trained = nn.Sequential(nn.Dropout(settings.dropout), nn.Linear(width, leaves))
-        self.head: nn.Module = trained if settings.fine_tune else PrototypeHead(width, leaves)
+        self.encoder, self.settings = new_encoder(settings.encoder), settings
+        self.head = self.new_head(leaves, solved)
+
+    def new_head(self, leaves: int, solved: bool = False) -> nn.Module:
+        trained = nn.Sequential(nn.Dropout(self.settings.dropout), nn.Linear(self.encoder.width, leaves))
+        return trained if self.settings.fine_tune and not solved else PrototypeHead(self.encoder.width, leaves)
 
     def logits(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):

@@ -35,18 +35,25 @@ def refuse_stale(job: Job, statuses: Sequence[Status]) -> None:
         )
 
 
-def build_stages(job: Job, steps: Sequence[Step], ranks: "Ranks") -> None:
-    """Every rank calls this. A stage is built by the module that is named after its kind, or in `BUILDERS`."""
+def build_stages(
+    job: Job, steps: Sequence[Step], ranks: "Ranks", planner: Planner | None = None, builder: str = ""
+) -> None:
+    """Every rank calls this. A stage is built by the module that is named after its kind, or in `BUILDERS`.
+
+    `update` brings a planner of its own, and may name one `builder` for all.
+    """
     import torch
 
     from pmtl_lightning.pipeline.context import Context
 
     if not job.folder.finished("prepare"):
         raise InputError(f"{platform.node()} does not see {job.folder.path.absolute()}. Put --out on a shared disk.")
-    planner = Planner(job, thorough=True)
+    planner = planner or Planner(job, thorough=True)
 
     def work(step: Step, tracker: Tracker) -> Record:
-        module = import_module(f"pmtl_lightning.pipeline.{BUILDERS.get(step.settings.kind, step.settings.kind)}")
+        module = import_module(
+            f"pmtl_lightning.pipeline.{builder or BUILDERS.get(step.settings.kind, step.settings.kind)}"
+        )
         with ExitStack() as held:
             marker = module.build(context := Context(job, step, ranks, tracker, held))
             return {**marker, "seconds": sum(context.seconds_before)}
@@ -75,6 +82,7 @@ def build(
             if state != "done":
                 wanted = planner.wanted(step)
                 record = {"id": uuid.uuid4().hex[:12], "fingerprint": digest(wanted), **wanted, "seed": job.config.seed}
+                record |= {"step": step.to_json(), "start": planner.start(step)}
                 folder.begin(name, {**record, "versions": _versions()}, resume=state == "interrupted")
                 tracker = tracking.enter_context(stage_run(job, step, trial))
             return state != "done"

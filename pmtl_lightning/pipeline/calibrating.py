@@ -4,8 +4,8 @@ import random
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.catalog.splits import TEST
-from pmtl_lightning.catalog.survey import Row
 from pmtl_lightning.config import Modality
 from pmtl_lightning.model.calibration import Calibration, Evidence, Labels, offer
 from pmtl_lightning.model.folder import CALIBRATION_FILE

@@ -1,5 +1,6 @@
 """What a stage is given to work with, and the steps that stages share."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,27 +15,29 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.catalog import splits
-from pmtl_lightning.catalog.pixels import read_pixels, write_pixels
+from pmtl_lightning.catalog.pixels import PIXELS_FILE, decoded_before, photo_keys, read_pixels, write_pixels
 from pmtl_lightning.catalog.prepared import Prepared
-from pmtl_lightning.catalog.survey import Row
+from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.config import Modality, Trained
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
 from pmtl_lightning.evaluation.seen import digests_of, load_seen, save_seen
 from pmtl_lightning.files import digest, digest_files, locked, write_json
-from pmtl_lightning.graph import Step
+from pmtl_lightning.graph import Step, is_quick
 from pmtl_lightning.model.folder import MEMBERS
 from pmtl_lightning.model.manifest import Manifest
+from pmtl_lightning.model.remapping import Remapping
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.pipeline.calibrating import calibrate
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.pretrained import cached_weights
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
+from pmtl_lightning.pipeline.start import Start
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
-from pmtl_lightning.progress import Progress
+from pmtl_lightning.progress import Progress, say
 from pmtl_lightning.taxonomy import Node, Taxonomy
 from pmtl_lightning.training import familiarity
-from pmtl_lightning.training.batches import Fetch
+from pmtl_lightning.training.batches import Fetch, Schedule
 from pmtl_lightning.training.callbacks import Journal
 from pmtl_lightning.training.folds import unseen_fits
 from pmtl_lightning.training.module import StageModule
@@ -72,6 +75,18 @@ class Context:
     def taxonomy(self) -> Taxonomy:
         """The tree, cut at this stage's depth."""
         return self.prepared.taxonomy.cut(self.step.depth) if self.step.depth else self.prepared.taxonomy
+
+    @cached_property
+    def start(self) -> Start | None:
+        """An earlier run's stage, whose weights this one begins with."""
+        return Start.of((self.job.folder.unfinished(self.step.name) or {}).get("start"))
+
+    def schedule(self, full: Schedule) -> Schedule:
+        """Shorter where the weights have learnt most of these rows already."""
+        if not self.start:
+            return full
+        say(f"{self.step.name}: starts from {self.start.folder}, for {self.start.share:.0%} of the steps")
+        return replace(full, steps=math.ceil(full.steps * self.start.share))
 
     @cached_property
     def seed(self) -> int:
@@ -154,16 +169,18 @@ class Context:
     def pixels(self, size: int) -> np.ndarray:
         """The photo of each prepared row."""
         rows = self.prepared.rows
-        path = self.cache_entry(f"pixels-{digest([size, [row.photo for row in rows]])}") / "pixels.bin"
+        entry, cache = self.cache_entry(f"pixels-{digest([size, [row.photo for row in rows]])}"), self.job.cache
 
         def ensure() -> None:
-            with locked(path.with_name("lock"), "Another job is decoding these photos. Waiting for it."):
-                if not path.exists():
-                    self.job.cache.make_room(len(rows) * size * size * 3, "The decoded photos")
-                    write_pixels(path, self.job.data, rows, size)
+            with locked(entry / "lock", "Another job is decoding these photos. Waiting for it."):
+                if not (entry / PIXELS_FILE).exists():
+                    others = (own for folder in (cache.path, *cache.lenders) for own in folder.glob("pixels-*"))
+                    before = decoded_before(others, photo_keys(rows), size)
+                    cache.make_room(len(rows) * size * size * 3, "The decoded photos")
+                    write_pixels(entry, self.job.origins, rows, size, before)
 
         self.ranks.on_first(ensure)
-        return read_pixels(path, size)
+        return read_pixels(entry, size)
 
     def train(self, module: StageModule, fetch: Fetch, score: ScoreRows, part: str = "") -> None:
         """`part` names one of several trainings in this stage."""
@@ -234,10 +251,18 @@ class Context:
     def familiar_sample(self) -> list[int]:
         """Rows that show what the features of this catalog's new products look like."""
         rows = [row for row in self.unspent if self.prepared.rows[row].side != splits.TEST]
-        rows = [row for row, readable in zip(rows, self.readable(rows).tolist(), strict=True) if readable]
-        return sorted(random.Random(self.seed).sample(rows, min(len(rows), familiarity.MOST_ROWS)))
+        drawn = [row for row, readable in zip(rows, self.readable(rows).tolist(), strict=True) if readable]
+        random.Random(self.seed).shuffle(drawn)
+        # Rows that an update added may be the only ones of their kind.
+        first_added = self.job.origins[1].first if len(self.job.origins) > 1 else math.inf
+        added = [row for row in self.spans if self.prepared.rows[row].number >= first_added][
+            -familiarity.MOST_ROWS // 2 :
+        ]
+        return sorted(list(dict.fromkeys(added + drawn))[: familiarity.MOST_ROWS])
 
-    def store(self, description: dict[str, Any], hub_repository: str | None = None) -> Record:
+    def store(
+        self, description: dict[str, Any], hub_repository: str | None = None, remapping: Remapping | None = None
+    ) -> Record:
         """Make the folder, which holds the weights already, a model. Returns what goes into the stage's marker."""
         titles = any(row.title for row in self.prepared.rows)
         data, taught = self.job.data, Counter(self.targets.values())
@@ -245,13 +270,17 @@ class Context:
         for parent in self.step.inputs if not self.step.depth else ():  # a fusion knows what its members learnt
             theirs = Manifest.load(self.job.folder.stage(parent)).sizes
             sizes = list(map(max, sizes, theirs))
-        Manifest(self.taxonomy, data.columns, description, titles, data.root, sizes).save(self.folder)
+        Manifest(self.taxonomy, data.columns, description, titles, data.root, sizes, remapping).save(self.folder)
         seen = digests_of((self.prepared.rows[row] for row in self.spans), self.step.reads)
-        save_seen(self.folder, seen.union(*(load_seen(self.job.folder.stage(name)) for name in self.step.inputs)))
+        teachers = [self.job.folder.stage(name) for name in self.step.inputs]
+        if self.start and (remapping or not is_quick(self.step.settings)):
+            teachers.append(self.start.folder)
+        save_seen(self.folder, seen.union(*map(load_seen, teachers)))
         # The unseen scores are among these files, and the inputs' outputs stand for the members' copies.
         weights = sorted(
             path for path in self.folder.rglob("*.safetensors") if MEMBERS not in path.relative_to(self.folder).parts
         )
         inputs = [(self.job.folder.finished(name) or {})["output"] for name in self.step.parents]
         output = digest([digest_files(*weights), description, inputs])
-        return {"output": output, "pretrained": cached_weights(filter(None, [hub_repository]))}
+        pretrained = self.start.pretrained if self.start else cached_weights(filter(None, [hub_repository]))
+        return {"output": output, "pretrained": pretrained}

@@ -10,7 +10,8 @@ from torch import Tensor
 from pmtl_lightning.catalog.text import as_sentence
 from pmtl_lightning.config import Extractor
 from pmtl_lightning.model.extractor import ExtractorScorer
-from pmtl_lightning.model.scorer import Scores
+from pmtl_lightning.model.manifest import Manifest
+from pmtl_lightning.model.scorer import Loader, Scores
 from pmtl_lightning.networks.extractor import ExtractorNetwork, PrototypeHead
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
@@ -24,18 +25,20 @@ from pmtl_lightning.training.familiarity import fit_familiarity
 from pmtl_lightning.training.flat import ExtractorModule
 from pmtl_lightning.training.folds import FULL, best_scale, unseen_scores
 from pmtl_lightning.training.prototypes import fit_prototypes
+from pmtl_lightning.training.warm import matched
 
 BARE_TITLES = 256
 
 
 def build(context: Context) -> Record:
     context.require(context.spans)
-    settings = cast(Extractor, context.step.settings)
     torch.manual_seed(context.seed)
-    network = ExtractorNetwork(settings, len(context.taxonomy.leaves)).to(context.ranks.device)
+    settings = cast(Extractor, context.step.settings)
+    tunes = settings.fine_tune and not context.job.updates
+    network = _network(context, settings, tunes).to(context.ranks.device)
     encoder = network.encoder
     size = f"at {encoder.size} px" if isinstance(encoder, PooledEncoder) else f"on up to {encoder.max_tokens} tokens"
-    say(f"{context.step.name}: {settings.encoder.name} {size}, {'fine-tuned' if settings.fine_tune else 'frozen'}")
+    say(f"{context.step.name}: {settings.encoder.name} {size}, {'fine-tuned' if tunes else 'frozen'}")
 
     def store(context: Context) -> Record:
         sample = features.read(context.familiar_sample)
@@ -44,20 +47,40 @@ def build(context: Context) -> Record:
             titles = [row.title for row in rows if row.title and row.details]
             sample = torch.cat([sample, encoder.eval().embed(titles[:: 1 + len(titles) // BARE_TITLES])])
         scorer = ExtractorScorer(network, fit_familiarity(sample, network.log_probs(sample).argmax(1)))
-        return context.store(scorer.save(context.folder), encoder.hub_repository)
+        unchanged = context.start.folder if context.start and not tunes else None
+        return context.store(scorer.save(context.folder, unchanged), encoder.hub_repository)
 
-    if settings.fine_tune:
+    if tunes:
         _fine_tune(context, network)
-    features = features_of(context, encoder, context.unspent)
-    if settings.fine_tune:
+        pixels = context.pixels(encoder.size) if isinstance(encoder, PooledEncoder) else None
+        features = features_of(context, encoder, context.unspent, pixels)
         context.report(lambda rows: Scores(network.log_probs(features.read(rows)), features.present(rows)))
         return context.ranks.on_first(lambda: store(context))
+    features = features_of(context, encoder, sorted({*context.unspent, *context.spans}))
 
     def solve(alone: Context) -> Record:
-        _solve_head(alone, network, features)
+        names = None
+        if isinstance(encoder, SentenceEncoder):
+            names = encoder.embed([", ".join(leaf).lower() for leaf in context.taxonomy.leaves])
+        network.head = solved_head(alone, [features], names, settings.shrinkage).to(context.ranks.device)
         return store(alone)
 
     return context.solve(solve)
+
+
+def _network(context: Context, settings: Extractor, tunes: bool) -> ExtractorNetwork:
+    leaves = context.taxonomy.leaves
+    if not context.start:
+        return ExtractorNetwork(settings, len(leaves))
+    manifest = Manifest.load(context.start.folder)
+    loader = Loader(context.start.folder, manifest.trained, torch.device("cpu"))
+    network = cast(ExtractorScorer, loader.load(manifest.scorer)).network
+    if tunes:
+        solved = isinstance(network.head, PrototypeHead)
+        network.head = (
+            network.new_head(len(leaves)) if solved else matched(network.head, manifest.trained.leaves, leaves)
+        )
+    return network.train(tunes)
 
 
 def _fine_tune(context: Context, network: ExtractorNetwork) -> None:
@@ -74,24 +97,26 @@ def _fine_tune(context: Context, network: ExtractorNetwork) -> None:
         inputs = lambda some: {"tokens": encoder.tokenize([texts[row] for row in some])}  # noqa: E731
         embed = lambda some: encoder.embed([texts[row] for row in some])  # noqa: E731
     context.train(
-        ExtractorModule(network, Schedule.of(network.settings, context.seed, len(rows))),
+        ExtractorModule(network, context.schedule(Schedule.of(network.settings, context.seed, len(rows)))),
         lambda picks: {**inputs(rows[picks].tolist()), "spans": spans[picks]},
         lambda some: Scores(network.log_probs(embed(some)), context.readable(some)),
     )
 
 
-def _solve_head(context: Context, network: ExtractorNetwork, features: Features) -> None:
-    names = None
-    if isinstance(network.encoder, SentenceEncoder):
-        names = network.encoder.embed([", ".join(leaf).lower() for leaf in context.taxonomy.leaves])
-    blank = cast(PrototypeHead, network.head)
-    heads = fit_prototypes(features.read, context.targets, context.fits, blank, names, network.settings.shrinkage)
+def solved_head(context: Context, parts: Sequence[Features], names: Tensor | None, shrinkage: float) -> PrototypeHead:
+    """On the sum of some cached features. This also reports its unseen scores."""
+
+    def read(rows: Sequence[int] | np.ndarray) -> Tensor:
+        return torch.stack([part.read(rows) for part in parts]).sum(0)
+
+    blank = PrototypeHead(parts[0].width, len(context.taxonomy.leaves))
+    heads = fit_prototypes(read, context.targets, context.fits, blank, names, shrinkage)
 
     def raw(fit: int, rows: np.ndarray) -> Tensor:
-        return heads[fit](features.read(rows))
+        return heads[fit](read(rows))
 
-    scale = best_scale(raw, context.targets, context.fits)
+    scale = best_scale(raw, context.targets, context.fits, set(context.unspent))
     for head in heads:
         head.prototypes *= scale
-    context.report(lambda rows: Scores(unseen_scores(raw, rows, context.fits).log_softmax(1), features.present(rows)))
-    network.head = heads[FULL].to(context.ranks.device)
+    context.report(lambda rows: Scores(unseen_scores(raw, rows, context.fits).log_softmax(1), parts[0].present(rows)))
+    return heads[FULL]

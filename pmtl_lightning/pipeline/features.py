@@ -3,20 +3,19 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pmtl_lightning.catalog.pixels import decoded_photos
-from pmtl_lightning.catalog.survey import Row
 from pmtl_lightning.catalog.text import as_sentence, text_key
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
 from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.shards import Features, write_shard
 from pmtl_lightning.progress import Progress
+from pmtl_lightning.threads import chunks
 from pmtl_lightning.training.trainer import precision
 
 TEXTS_AT_ONCE = 1024
@@ -24,8 +23,10 @@ PHOTOS_AT_ONCE = 128
 SHARD_ROWS = 65_536
 
 
-def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, wanted: Sequence[int]) -> Features:
-    """Every rank calls this. What an interrupted run had computed is kept."""
+def features_of(
+    context: Context, encoder: PooledEncoder | SentenceEncoder, wanted: Sequence[int], pixels: np.ndarray | None = None
+) -> Features:
+    """Every rank calls this. What an interrupted run had computed is kept. `pixels` spares decoding the photos."""
     rows, ranks = context.prepared.rows, context.ranks
     keys = np.array(
         [row.photo if isinstance(encoder, PooledEncoder) else text_key(row.title, row.details) for row in rows],
@@ -47,7 +48,7 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
     mixed = encoder.in_bf16() if own and precision(machine, ranks.device) == "bf16-mixed" else nullcontext()
     done, saved, held = 0, time.monotonic(), []
     with mixed, Progress(f"{context.step.name}, features", len(own)) as progress:
-        for features in _embedded(context, encoder.eval(), [rows[row] for row in own]):
+        for features in _embedded(context, encoder.eval(), pixels, own):
             held.append(features)
             progress.advance(len(features))
             count = sum(map(len, held))
@@ -63,11 +64,18 @@ def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, want
     return found
 
 
-def _embedded(context: Context, encoder: PooledEncoder | SentenceEncoder, rows: Sequence[Row]) -> Iterator[Tensor]:
+def _embedded(
+    context: Context, encoder: PooledEncoder | SentenceEncoder, pixels: np.ndarray | None, places: Sequence[int]
+) -> Iterator[Tensor]:
+    rows = [context.prepared.rows[place] for place in places]
     if isinstance(encoder, SentenceEncoder):
         for start in range(0, len(rows), TEXTS_AT_ONCE):
             yield encoder.embed([as_sentence(row.title, row.details) for row in rows[start : start + TEXTS_AT_ONCE]])
-    elif rows:
-        photos = decoded_photos(context.job.data, rows, encoder.size)
-        while squares := list(islice(photos, PHOTOS_AT_ONCE)):
+    else:
+        photos = (
+            decoded_photos(context.job.origins, rows, encoder.size)
+            if pixels is None
+            else map(pixels.__getitem__, places)
+        )
+        for squares in chunks(photos, PHOTOS_AT_ONCE):
             yield encoder.embed(torch.from_numpy(np.stack(squares)))

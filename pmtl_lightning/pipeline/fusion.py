@@ -13,6 +13,7 @@ from pmtl_lightning.catalog import splits
 from pmtl_lightning.config import Fusion, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import link_or_copy, write_json
+from pmtl_lightning.graph import Step
 from pmtl_lightning.model.folder import CALIBRATION_FILE
 from pmtl_lightning.model.fusion import ScoreWeights, fuse_features, fuse_scores, mean_of, patterns
 from pmtl_lightning.model.scorer import Scores
@@ -70,7 +71,7 @@ def _fit_scores(context: Context, members: dict[str, Any]) -> dict[str, Any]:
     say(f"{context.step.name}: weighing the scores of {', '.join(members)}")
     folder, rows, taxonomy = context.job.folder, context.prepared.rows, context.taxonomy
     unseen = [Unseen.load(folder.stage(name) / UNSEEN_FILE) for name in members]
-    graph = context.job.recipe.steps(taxonomy.depth, context.step.reads)
+    graph = {name: Step.from_record(name, folder.finished(name) or {}) for name in members}
     sets, groups = patterns([graph[name].reads for name in members]), branches(taxonomy)
     # With quick members only, the fusion is fit by folds too, and so has unseen scores for every row.
     by_folds = splits.TRAIN in context.step.fit_on

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from pmtl_lightning.catalog.origins import Origin
 from pmtl_lightning.config import Config, Data
 from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.pipeline.cache import Cache
@@ -26,12 +27,16 @@ def _has_gpu() -> bool:
 
 @dataclass(frozen=True)
 class Job:
-    """`layers` are the user's settings, in the order in which they apply. `lenders` are the runs of `--from`."""
+    """`layers` are the user's settings, in the order in which they apply. `lenders` are the runs of `--from`.
+
+    `tables` is set by `update`, whose rows come from several.
+    """
 
     layers: list[Layer]
     target: str | None = None
     force: bool = False
     lenders: tuple[RunFolder, ...] = ()
+    tables: tuple[Origin, ...] = ()
 
     @classmethod
     def of(
@@ -76,8 +81,17 @@ class Job:
 
     @cached_property
     def cache(self) -> Cache:
-        machine, lent = self.config.machine, tuple(lender.path / "cache" for lender in self.lenders)
+        machine, lent = self.config.machine, tuple(lender.cache for lender in self.lenders)
         return Cache(machine.cache or self.folder.path / "cache", machine.cache_gb * 1e9, lent)
+
+    @property
+    def updates(self) -> bool:
+        """If so, no encoder learns."""
+        return bool(self.tables)
+
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return self.tables or (Origin(self.data),)
 
     def under(self, layer: Layer) -> Self:
         return replace(self, layers=[*self.layers, layer])

@@ -10,31 +10,37 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.catalog import splits
-from pmtl_lightning.config import Level
-from pmtl_lightning.model.chain import load_levels, new_levels, save, score_pixels
+from pmtl_lightning.config import Extractor, Level
+from pmtl_lightning.model.chain import SOLVED_FILE, load_levels, new_levels, save, score_pixels, trained_on
 from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.scorer import Scores
+from pmtl_lightning.model.weights import save_weights
 from pmtl_lightning.networks.chain import Chain
 from pmtl_lightning.pipeline.context import BATCH_ROWS, Context
+from pmtl_lightning.pipeline.extractor import solved_head
 from pmtl_lightning.pipeline.features import features_of
 from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.progress import say
+from pmtl_lightning.taxonomy import Taxonomy
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.episodes import Episodes
 from pmtl_lightning.training.familiarity import fit_familiarity
 from pmtl_lightning.training.level import LevelModule
+from pmtl_lightning.training.warm import matched_level
 
 
 def build(context: Context) -> Record:
     step, ranks, settings = context.step, context.ranks, cast(Level, context.step.settings)
     context.require(context.targets)
+    if context.job.updates:
+        return _with_solved_head(context)
     chain = _chain(context, settings).to(ranks.device)
     rows, paths = _taught(context, chain)
     say(f"{step.name}: {settings.encoder.name} at {chain.encoder.size} px, {len(context.taxonomy.leaves):,} classes")
     pixels = context.pixels(chain.encoder.size)
     # Below one backbone for each parent, what a row inherits depends on the network that asks.
     cacheable = settings.ancestors == "cached" and all(len(level) == 1 for level in chain.levels[:-1])
-    cached = [features_of(context, encoder, rows.tolist()) for encoder in chain.ancestors() if cacheable]
+    cached = [features_of(context, encoder, rows.tolist(), pixels) for encoder in chain.ancestors() if cacheable]
 
     def fetch(picks: np.ndarray) -> dict[str, Tensor]:
         batch = {"pixels": torch.from_numpy(pixels[rows[picks]]), "paths": paths[picks]}
@@ -45,7 +51,7 @@ def build(context: Context) -> Record:
     schedule = Schedule.of(settings, context.seed, len(rows))
     if settings.shots:
         schedule = Episodes.over(settings, context.seed, paths[:, -1].numpy(), chain.levels[-1][0].parents.tolist())
-    module = LevelModule(chain, schedule)
+    module = LevelModule(chain, context.schedule(schedule))
     impossible: dict[int, bool] = {}
     sampled: dict[int, tuple[np.ndarray, int]] = {}
     sample = set(context.familiar_sample)
@@ -82,12 +88,32 @@ def build(context: Context) -> Record:
     return {**ranks.on_first(store), "impossible_raw_paths": raw}
 
 
+def _with_solved_head(context: Context) -> Record:
+    """The earlier chain as it is, as a source of features."""
+    assert context.start
+    manifest = Manifest.load(source := context.start.folder)
+    old = trained_on(manifest.scorer, manifest.trained)
+    chain = Chain(load_levels(source, manifest.scorer, old)).to(context.ranks.device).eval()
+    rows = sorted({*context.unspent, *context.spans})
+    parts = [features_of(context, encoder, rows) for encoder in [*chain.ancestors(), chain.encoder]]
+    head = solved_head(context, parts, None, Extractor.model_fields["shrinkage"].default)
+    save_weights(head, context.folder / SOLVED_FILE)
+    sample = torch.stack([part.read(context.familiar_sample) for part in parts]).sum(0)
+    description = save(chain, fit_familiarity(sample, head(sample).argmax(1)), context.folder)
+    return context.store(description | {"solved_over": Taxonomy(old.leaves).to_json()})
+
+
 def _chain(context: Context, settings: Level) -> Chain:
     ancestors = []
     for parent in map(context.job.folder.stage, context.step.inputs):
         ancestors = load_levels(parent, Manifest.load(parent).scorer, context.taxonomy)
     torch.manual_seed(context.seed)
-    return Chain([*ancestors, *new_levels(settings, context.taxonomy)])
+    if not context.start:
+        return Chain([*ancestors, *new_levels(settings, context.taxonomy)])
+    manifest = Manifest.load(context.start.folder)
+    old = trained_on(manifest.scorer, manifest.trained)
+    levels = list(enumerate(load_levels(context.start.folder, manifest.scorer, old), 1))[len(ancestors) :]
+    return Chain([*ancestors, *(matched_level(level, old, context.taxonomy, depth) for depth, level in levels)])
 
 
 def _taught(context: Context, chain: Chain) -> tuple[np.ndarray, Tensor]:

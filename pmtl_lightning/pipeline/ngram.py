@@ -60,7 +60,7 @@ def _solve(context: Context) -> Record:
     def raw(fit: int, rows: np.ndarray) -> Tensor:
         return leaf_margins(features[rows], weights[fit], parents)
 
-    scale = best_scale(raw, context.targets, context.fits)
+    scale = best_scale(raw, context.targets, context.fits, context.targets)
 
     def score(rows: Sequence[int]) -> Scores:
         return Scores((scale * unseen_scores(raw, rows, context.fits)).log_softmax(1), context.readable(rows))

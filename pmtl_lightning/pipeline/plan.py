@@ -1,23 +1,26 @@
 """Which stages a target needs, and the state of each. Planning writes nothing and does not import torch."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from pmtl_lightning.catalog.origins import Origin
+from pmtl_lightning.catalog.row import Earlier
 from pmtl_lightning.catalog.sources import Sources
 from pmtl_lightning.catalog.splits import TEST
 from pmtl_lightning.catalog.survey import Survey, survey
 from pmtl_lightning.config import Columns, Extractor, Level, Prepare, Stage
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest, read_json, write_json
-from pmtl_lightning.graph import Step
+from pmtl_lightning.graph import Step, is_quick
 from pmtl_lightning.pipeline.cache import estimate_bytes, gigabytes
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.pretrained import cached_weights, local_weights
 from pmtl_lightning.pipeline.run_folder import Record, RunFolder
+from pmtl_lightning.pipeline.start import start_record
 from pmtl_lightning.progress import say
 
 SOURCES_FILE = "sources.json"
@@ -44,6 +47,15 @@ def _defaults(settings: Stage) -> dict[str, Any]:
     return type(settings).model_construct().model_dump(mode="json")
 
 
+def earlier_rows(run: RunFolder) -> Earlier:
+    from pmtl_lightning.catalog.prepared import Prepared
+
+    stored = read_json(run.stage("prepare") / SOURCES_FILE)
+    return Earlier(
+        Prepared.load(run.stage("prepare")).rows, stored["catalog"]["has_ids"], stored["sources"]["converted"]
+    )
+
+
 class Planner:
     """`thorough` is for `run`, which needs the photos opened anyway. `plan` opens them only to compare."""
 
@@ -58,8 +70,22 @@ class Planner:
         self.job = job.sized(lambda: self.catalog["photos"])
 
     @cached_property
+    def earlier(self) -> RunFolder | None:
+        """The run whose rows keep their sides: that of `--from`, or this one if it was once made so."""
+        for run in (*self._runs[1:], self.folder):
+            record = run.finished("prepare")
+            if record and record["seed"] == self.seed and (run is not self.folder or "kept" in record):
+                return run
+        return None
+
+    @cached_property
     def survey(self) -> Survey:
-        found = survey(self.data, self.seed, open_photos=self._thorough)
+        found = survey(
+            self.data,
+            self.seed,
+            open_photos=self._thorough,
+            earlier=earlier_rows(self.earlier) if self.earlier else None,
+        )
         if found.blockers:
             raise InputError(" ".join(found.blockers))
         return found
@@ -81,6 +107,7 @@ class Planner:
         return {
             "digest": found.digest(),
             "rows": len(found.rows),
+            "has_ids": found.has_ids,
             "split": digest([(row.number, row.side) for row in found.rows]),
             "has_test_rows": any(row.side == TEST for row in found.rows),
             "classes": [len({leaf[:depth] for leaf in found.taxonomy.leaves}) for depth in range(found.taxonomy.depth)],
@@ -96,7 +123,7 @@ class Planner:
     def save_sources(self, folder: Path) -> None:
         """Record the files' stamps, so that the next plan need not read them."""
         stored = {"request": self._request, "catalog": self.catalog, "sources": vars(self.survey.sources)}
-        write_json(folder / SOURCES_FILE, stored)
+        write_json(folder / SOURCES_FILE, stored | {"origins": [Origin(self.data).to_json()]})
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -151,8 +178,24 @@ class Planner:
             settings["encoder"]["weights"] = weights.name
         return {"kind": step.settings.kind, "settings": settings, "inputs": inputs}
 
-    def _changes(self, step: Step, stored: Record) -> list[str]:
+    def start(self, step: Step) -> Record | None:
+        """The lender's stage of the same settings, if it learnt from the rows whose sides this run has kept."""
+        kept = (self.folder.finished("prepare") or {}).get("kept", {})
+        for lender in self.job.lenders if kept and isinstance(step.settings, Level | Extractor) else ():
+            lent = lender.finished(step.name)
+            if not lent or lent["inputs"]["prepare"] != kept["from"] or self._changes(step, lent, step.parents):
+                continue
+            if leaked := not is_quick(step.settings) and set(kept["left"]) & set(step.spent):
+                say(
+                    f"{step.name} starts afresh: your split now holds out {min(leaked)} rows that {lender.path} learnt."
+                )
+            else:
+                return start_record(lender, step.name, kept["changed_share"])
+        return None
+
+    def _changes(self, step: Step, stored: Record, excused: Collection[str] = ()) -> list[str]:
         wanted = self.wanted(step)
+        wanted["inputs"] |= {name: stored["inputs"].get(name) for name in excused}
         old, new = dict(_flat(stored["settings"])), dict(_flat(wanted["settings"]))
         # A setting that is newer than the stage had its default then.
         old = dict(_flat(_defaults(step.settings))) | old

@@ -126,7 +126,7 @@ def _mistakes(job: Job, folder: Path) -> list[dict[str, Any]]:
     ]
     if "photos" in job.config.wandb.upload and any(row.photo for row, _, _ in wrong):
         for line, pixels in zip(
-            lines, decoded_photos(job.data, [row for row, _, _ in wrong], THUMBNAIL_SIZE), strict=True
+            lines, decoded_photos(job.origins, [row for row, _, _ in wrong], THUMBNAIL_SIZE), strict=True
         ):
             line["photo"] = wandb.Image(pixels)
     return lines

@@ -1,16 +1,18 @@
 """A run's report, from the scores that its target stored."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.images import THUMBNAIL_SIZE, as_jpeg
+from pmtl_lightning.catalog.origins import Origin
 from pmtl_lightning.catalog.pixels import decoded_photos
 from pmtl_lightning.catalog.prepared import Prepared
-from pmtl_lightning.catalog.survey import Row
-from pmtl_lightning.config import Data, Modality
+from pmtl_lightning.catalog.row import Row
+from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.cases import Case, figures_of
 from pmtl_lightning.evaluation.metrics import judge
 from pmtl_lightning.evaluation.report import Example, History, Report
@@ -22,7 +24,6 @@ from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.pipeline.prepare import SUMMARY_FILE
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, RunFolder
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
-from pmtl_lightning.taxonomy import Taxonomy
 from pmtl_lightning.threads import chunks
 
 BATCH_ROWS = 256
@@ -52,9 +53,10 @@ def history_of(model: Path) -> History:
     return history
 
 
-def cases_of(folder: Path, rows: Sequence[Row], places: Sequence[int], reads: Collection[Modality]) -> list[Case]:
+def cases_of(folder: Path, rows: Sequence[Row], places: Sequence[int]) -> list[Case]:
     """The stage's unseen scores for some of the prepared rows, judged."""
-    taxonomy: Taxonomy = Manifest.load(folder).taxonomy
+    manifest = Manifest.load(folder)
+    taxonomy, reads = manifest.taxonomy, manifest.reads
     unseen, calibration = Unseen.load(folder / UNSEEN_FILE), Calibration.load(folder / CALIBRATION_FILE)
     cases: list[Case] = []
     for some in chunks(places, BATCH_ROWS):
@@ -67,23 +69,25 @@ def cases_of(folder: Path, rows: Sequence[Row], places: Sequence[int], reads: Co
     return cases
 
 
-def examples_of(data: Data, rows: Sequence[Row], places: Collection[int]) -> dict[int, Example]:
+def _examples(origins: Sequence[Origin], rows: Sequence[Row], places: Collection[int]) -> dict[int, Example]:
     pictured = [place for place in sorted(places) if rows[place].photo]
-    squares = decoded_photos(data, [rows[place] for place in pictured], THUMBNAIL_SIZE) if pictured else ()
-    photos = dict(zip(pictured, map(as_jpeg, squares), strict=True))
+    photos: dict[int, bytes] = {}
+    with suppress(InputError):  # after an `update`, the first table may be long gone. Titles will do then
+        squares = decoded_photos(origins, [rows[place] for place in pictured], THUMBNAIL_SIZE)
+        photos.update(zip(pictured, map(as_jpeg, squares), strict=True))
     return {
         place: Example(rows[place].id, rows[place].title or rows[place].details, photos.get(place, b""))
         for place in places
     }
 
 
-def write_report(run: RunFolder, target: Step, data: Data, path: Path) -> None:
+def report_of(run: RunFolder, target: Step, origins: Sequence[Origin]) -> Report:
     folder, prepared = run.stage(target.name), Prepared.load(run.stage("prepare"))
     tested = prepared.on([splits.TEST])
     places = tested or prepared.on(set(splits.HELD_OUT) - set(target.spent))
     manifest, calibration = Manifest.load(folder), Calibration.load(folder / CALIBRATION_FILE)
-    cases = cases_of(folder, prepared.rows, places, target.reads)
-    Report(
+    cases = cases_of(folder, prepared.rows, places)
+    return Report(
         f"{run.path.resolve().name} / {target.name}",
         "test rows"
         if tested
@@ -92,6 +96,6 @@ def write_report(run: RunFolder, target: Step, data: Data, path: Path) -> None:
         calibration,
         cases,
         figures_of(cases, manifest, calibration),
-        lambda wanted: examples_of(data, prepared.rows, wanted),
+        lambda wanted: _examples(origins, prepared.rows, wanted),
         history_of(folder),
-    ).write(path)
+    )

@@ -79,7 +79,8 @@ def _start(asked: Job) -> tuple[Job, list[Step], list[str]]:
     with job.folder.lock(RUN_FILE):
         chosen = job.folder.choices().get("profile")
         if agrees := asked.config.profile != "auto" or chosen in (None, job.config.profile):
-            job.folder.remember(profile=job.config.profile, **({} if target is first else {"target": target.name}))
+            cache, named = job.config.machine.cache, {} if target is first else {"target": target.name}
+            job.folder.remember(profile=job.config.profile, cache=cache and str(cache), **named)
     if not agrees:  # a job on another kind of machine chose in the meantime
         return _start(asked)
     if not chosen:
@@ -123,8 +124,8 @@ def _ensure_report(job: Job, target: Step) -> None:
     folder, path = job.folder, job.folder.path / REPORT_FILE
     built = (folder.finished(target.name) or {})["id"]
     if target.reads and not (path.exists() and folder.choices().get("report") == built):
-        from pmtl_lightning.pipeline.reporting import write_report
+        from pmtl_lightning.pipeline.reporting import report_of
 
         with folder.lock(RUN_FILE):
-            write_report(folder, target, job.data, path)
+            report_of(folder, target, job.origins).write(path)
             folder.remember(report=built)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import flush_tree, link_or_copy, locked, read_versioned, write_json
-from pmtl_lightning.model.folder import RUN_FILE, RUN_FORMAT, UNFINISHED_SUFFIXES
+from pmtl_lightning.model.folder import RUN_FILE, RUN_FORMAT, UNFINISHED_SUFFIXES, find_model
 
 Record = dict[str, Any]
 
@@ -38,6 +38,11 @@ class RunFolder:
     def choices(self) -> Record:
         """The latest target, and the automatic choices that the first run made."""
         return _record(self.path / RUN_FILE) or {}
+
+    @property
+    def cache(self) -> Path:
+        """That of its latest run."""
+        return Path(self.choices().get("cache") or self.path / "cache")
 
     def remember(self, **choices: Any) -> None:
         first = {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:6], "target": None}
@@ -95,3 +100,15 @@ class RunFolder:
         for checkpoint in folder.glob(CHECKPOINTS):
             checkpoint.unlink()
         shutil.rmtree(replaced, ignore_errors=True)
+
+
+def run_of(path: Path, verb: str) -> tuple[RunFolder, str]:
+    """The run folder and the stage that `path` means, for a command that needs the training rows."""
+    model = find_model(path).resolve()
+    run = RunFolder(model.parent)
+    record, prepared = run.finished(model.name), run.finished("prepare")
+    if not (record and prepared):
+        raise InputError(f"`{verb}` needs a run folder, which has the training rows, and {path} is a model alone.")
+    if record["inputs"]["prepare"] != prepared["output"]:
+        raise InputError(f"The rows in {run.path} have changed since {model.name} was built. Finish that `run` first.")
+    return run, model.name

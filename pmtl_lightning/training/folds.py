@@ -1,7 +1,7 @@
 """Quick models are fit six times: once without each fold, for unseen scores, and once on all rows, to keep."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 import torch
@@ -38,9 +38,9 @@ def known_to_their_fits(targets: dict[int, int], fits: np.ndarray) -> list[int]:
     return [row for row, leaf in targets.items() if folds[leaf] > 1]
 
 
-def best_scale(score: ScoreByFit, targets: dict[int, int], fits: np.ndarray) -> float:
+def best_scale(score: ScoreByFit, targets: dict[int, int], fits: np.ndarray, among: Container[int]) -> float:
     """The factor that turns margins or cosines into the likeliest logits. `targets` gives rows their leaves."""
-    rows = known_to_their_fits(targets, fits)
+    rows = [row for row in known_to_their_fits(targets, fits) if row in among]
     rows = rows[:: 1 + len(rows) // SCALE_ROWS]
     if not rows:
         return float(np.median(SCALES))
