@@ -1,4 +1,4 @@
-"""What the benchmarks of upkeep share: a catalog's rows, and the command."""
+"""What the benchmarks share: a catalog's rows, and the command."""
 
 import csv
 import subprocess

@@ -20,23 +20,19 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_readmes_commands_work(tmp_path):
+def test_the_readmes_commands_work(tmp_path, monkeypatch):
     Path("new.csv").write_bytes(write_catalog(tmp_path).read_bytes())
     Path("test.csv").write_bytes(Path("new.csv").read_bytes())
     lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
     commands = [words[1:] for words in lines if words[:1] == ["pmtl-stage"]]
-    assert {words[0] for words in commands} == {
-        "init",
-        "check",
-        "compare",
-        "index",
-        "search",
-        "run",
-        "evaluate",
-        "predict",
-    }
+    Path("examples.csv").write_text(
+        "id,title,category\n" + "".join(f"N{n},Green lamp {n},Attic > Lamps\n" for n in range(5))
+    )
+    monkeypatch.setattr("uvicorn.Server.run", lambda server, sockets: None)
+    assert {words[0] for words in commands} == {own.callback.__name__ for own in app.registered_commands} - {"plan"}
     for words in commands:
-        result = CliRunner().invoke(app, words + ["-c", "tiny"] * (words[0] in ("run", "compare")))
+        more = {"run": ["-c", "tiny"], "compare": ["-c", "tiny"], "serve": ["--port=0"]}.get(words[0], [])
+        result = CliRunner().invoke(app, words + more)
         assert result.exit_code == 0, (words, result.exception)
 
 

@@ -78,6 +78,10 @@ def test_an_axis_spans_its_values(seed):
     assert all(0 <= axis.place(value) <= 1 for value in values)
 
 
+def test_a_runs_report_has_the_rows_of_its_metrics(fused):
+    assert f"{fused.metrics[fused.target]['held-out']['rows']} held-out rows" in fused.report.read_text()
+
+
 def test_run_writes_a_report_of_its_latest_target_and_keeps_one_that_is_current(options):
     assert "level3" in run("level3", **options).report.read_text()
     written = (report := run("level2", **options).report).stat().st_mtime_ns

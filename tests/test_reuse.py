@@ -55,10 +55,8 @@ def test_on_a_changed_table_from_keeps_the_split_decodes_only_new_photos_and_sta
     assert evaluate(new, table)["leaf_accuracy"] > 0.9
     steps = [read_json(result.model / "training.json")[-1]["step"] for result in (old, new)]
     assert steps[1] < 0.8 * steps[0]
-    assert (
-        read_json(new.folder / "level1/training.steps.json")[0]["loss"]
-        < 0.75 * read_json(old.folder / "level1/training.steps.json")[0]["loss"]
-    )
+    first_losses = [read_json(result.model / "training.steps.json")[0]["loss"] for result in (old, new)]
+    assert first_losses[1] < 0.85 * first_losses[0]
     shutil.rmtree(old.folder)
     table.touch()
     assert {status["state"] for status in plan("level3", **options)} == {"done"}

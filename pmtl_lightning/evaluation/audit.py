@@ -5,14 +5,17 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.catalog.survey import sharing_keys
-from pmtl_lightning.model.beliefs import inside, unlisted, widths
+from pmtl_lightning.model.beliefs import NEVER, inside, unlisted, widths
 from pmtl_lightning.model.scorer import Top
 from pmtl_lightning.taxonomy import Node, Taxonomy, node_key
 
+SUSPECT = 0.5
+LEAST = -30.0  # the log-probability of a label that the tree lacks
 FEWEST_IN_A_PAIR = 5
 BLURRED = 0.3  # of each leaf's rows go to the other, on average. A coin would send a half
 
@@ -34,15 +37,31 @@ class Pair(NamedTuple):
     confusion: float
 
 
-def doubts(top: Top, labels: Sequence[Node], taxonomy: Taxonomy) -> list[Doubt | None]:
-    """The score weighs the likeliest other leaf against the label: over a half, the model prefers the other."""
+def doubts(top: Top, members: Sequence[Top], labels: Sequence[Node], taxonomy: Taxonomy) -> list[Doubt | None]:
+    """The score weighs the likeliest other leaf against the label: over a half, the other is preferred.
+
+    A fusion's `members` get half the vote, since a fusion learns to forgive the table's usual mistakes.
+    """
     spans = torch.tensor([taxonomy.spans.get(label[: taxonomy.depth], (0, 0)) for label in labels])
-    within, chances = inside(top.leaves, spans[:, None]), top.log_probs.double().exp()
-    rest = unlisted(top.log_probs, torch.tensor(len(taxonomy.leaves) - top.leaves.shape[1])).double().exp()
-    own = (chances * within).sum(1) + rest * (widths(spans) - within.sum(1))
-    other = (chances * ~within).amax(1)
-    scores = other / (other + own).clamp(min=1e-300)
-    found = zip(top.leaves[:, 0].tolist(), scores.tolist(), top.scored.tolist(), strict=True)
+    outside = ~inside(top.leaves, spans[:, None])
+    other = top.leaves.gather(1, outside.int().argmax(1, keepdim=True))
+
+    def log_chance(own: Top, spans: Tensor) -> Tensor:
+        within = inside(own.leaves, spans[:, None])
+        rest = unlisted(own.log_probs, torch.tensor(len(taxonomy.leaves) - own.leaves.shape[1]))
+        parts = [own.log_probs.where(within, NEVER), (rest + (widths(spans) - within.sum(1)).log())[:, None]]
+        return torch.cat(parts, 1).logsumexp(1).clamp(min=LEAST)
+
+    def margin(own: Top) -> Tensor:
+        found = log_chance(own, torch.cat([other, other + 1], 1)) - log_chance(own, spans)
+        return found.where(own.scored, torch.nan)
+
+    margins = margin(top)
+    if members:
+        margins = torch.stack([margins, torch.stack(list(map(margin, members))).nanmean(0)]).nanmean(0)
+    scores = margins.double().sigmoid() * outside.any(1)
+    suggested = other[:, 0].where(scores > SUSPECT, top.leaves[:, 0])
+    found = zip(suggested.tolist(), scores.tolist(), top.scored.tolist(), strict=True)
     return [Doubt(taxonomy.leaves[leaf], score) if scored else None for leaf, score, scored in found]
 
 

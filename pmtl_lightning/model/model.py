@@ -76,10 +76,10 @@ class Model:
         reader.parent, reader.segment = reader.column(parent), reader.column(segment)
         return reader
 
-    def score(self, batch: Batch) -> Scores:
+    def score(self, batch: Batch, member: str = "") -> Scores:
         # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            scores = self.scorer(batch)
+            scores = self.members[member](batch)
         return Scores(remapping(scores.log_probs), scores.scored) if (remapping := self.manifest.remapping) else scores
 
     def each_batch(

@@ -13,12 +13,12 @@ from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.catalog.survey import CHECK_SIZE
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.evaluation.audit import Doubt, Pair, Twins, blurred_pairs, doubts, identical_products
+from pmtl_lightning.evaluation.audit import SUSPECT, Doubt, Pair, Twins, blurred_pairs, doubts, identical_products
 from pmtl_lightning.evaluation.report import Example
 from pmtl_lightning.files import read_json
 from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.model import BATCH_ROWS, Model
-from pmtl_lightning.model.scorer import Batch
+from pmtl_lightning.model.scorer import Batch, Top
 from pmtl_lightning.pages import write_page
 from pmtl_lightning.pipeline.plan import earlier_rows
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, RunFolder
@@ -27,7 +27,6 @@ from pmtl_lightning.progress import tracked
 from pmtl_lightning.taxonomy import Taxonomy, show
 from pmtl_lightning.threads import chunks, in_threads
 
-SUSPECT = 0.5
 ROWS_ON_THE_PAGE, GROUPS_ON_THE_PAGE, ROWS_OF_A_GROUP = 200, 40, 4
 SCORE_DIGITS = 6
 
@@ -96,15 +95,18 @@ class _Auditor:
         found: list[Doubt | None] = [None] * len(rows)
         trained = {place: own for place, row in enumerate(rows) if (own := self.trained_as(row)) is not None}
 
-        def note(places: Sequence[int], top: Any, taxonomy: Taxonomy) -> None:
-            for place, doubt in zip(places, doubts(top, [rows[own].label for own in places], taxonomy), strict=True):
+        def note(places: Sequence[int], tops: Sequence[Top], taxonomy: Taxonomy) -> None:
+            labels = [rows[place].label for place in places]
+            for place, doubt in zip(places, doubts(tops[0], tops[1:], labels, taxonomy), strict=True):
                 found[place] = doubt
 
-        for folder in self.judges():
+        for folder in (judges := self.judges()):
             if waiting := [place for place in trained if not found[place]]:
-                unseen, taxonomy = Unseen.load(folder / UNSEEN_FILE), Manifest.load(folder).taxonomy
+                manifest = Manifest.load(folder)
+                members = [own for own in judges if own.name in manifest.scorer.get("members", ())]
+                unseen = [Unseen.load(own / UNSEEN_FILE) for own in (folder, *members)]
                 for some in chunks(waiting, 16 * BATCH_ROWS):
-                    note(some, unseen.top([trained[place] for place in some]), taxonomy)
+                    note(some, [own.top([trained[place] for place in some]) for own in unseen], manifest.taxonomy)
         self.counts["rows_trained_on"] = len(trained)
         self.counts["rows_without_unseen_scores"] = sum(
             not found[place] and any(map(rows[place].has, self.manifest.reads)) for place in trained
@@ -114,7 +116,8 @@ class _Auditor:
             new = (own for own in enumerate(self.labelled()) if own[0] not in trained)
             for pairs in chunks(tracked(new, "Scoring new rows", len(rows) - len(trained)), BATCH_ROWS // 4):
                 places, products = zip(*pairs, strict=True)
-                note(places, model.score(Batch(products)).top(), self.taxonomy)
+                batch, names = Batch(products), ["", *self.manifest.scorer.get("members", ())]
+                note(places, [model.score(batch, name).top() for name in names], self.taxonomy)
         return found
 
     def examples(self, rows: Sequence[Row], places: Collection[int]) -> dict[int, Example]:

@@ -17,7 +17,6 @@ from pmtl_lightning.evaluation.cases import Case, figures_of
 from pmtl_lightning.evaluation.metrics import judge
 from pmtl_lightning.evaluation.report import Example, History, Report
 from pmtl_lightning.files import read_json
-from pmtl_lightning.graph import Step
 from pmtl_lightning.model.calibration import Calibration, offer
 from pmtl_lightning.model.folder import CALIBRATION_FILE
 from pmtl_lightning.model.manifest import Manifest
@@ -81,14 +80,15 @@ def _examples(origins: Sequence[Origin], rows: Sequence[Row], places: Collection
     }
 
 
-def report_of(run: RunFolder, target: Step, origins: Sequence[Origin]) -> Report:
-    folder, prepared = run.stage(target.name), Prepared.load(run.stage("prepare"))
+def report_of(run: RunFolder, target: str, origins: Sequence[Origin]) -> Report:
+    folder, prepared = run.stage(target), Prepared.load(run.stage("prepare"))
     tested = prepared.on([splits.TEST])
-    places = tested or prepared.on(set(splits.HELD_OUT) - set(target.spent))
+    unspent = {prepared.rows[row].side for row in Unseen.load(folder / UNSEEN_FILE).rows.tolist()}
+    places = tested or prepared.on(unspent.intersection(splits.HELD_OUT))
     manifest, calibration = Manifest.load(folder), Calibration.load(folder / CALIBRATION_FILE)
     cases = cases_of(folder, prepared.rows, places)
     return Report(
-        f"{run.path.resolve().name} / {target.name}",
+        f"{run.path.resolve().name} / {target}",
         "test rows"
         if tested
         else "held-out rows, each scored by a fit that had not seen it. They helped to calibrate the model",

@@ -127,5 +127,5 @@ def _ensure_report(job: Job, target: Step) -> None:
         from pmtl_lightning.pipeline.reporting import report_of
 
         with folder.lock(RUN_FILE):
-            report_of(folder, target, job.origins).write(path)
+            report_of(folder, target.name, job.origins).write(path)
             folder.remember(report=built)

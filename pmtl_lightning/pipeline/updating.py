@@ -196,7 +196,7 @@ class _Change:
         from pmtl_lightning.evaluation.baseline import against
         from pmtl_lightning.pipeline.reporting import cases_of, report_of
 
-        report = report_of(new, self.steps[-1], self.origins)
+        report = report_of(new, self.target, self.origins)
         depth = report.manifest.taxonomy.depth
         place_of = {row.number: place for place, row in enumerate(self.earlier.rows)}
         was = self.revision.was
