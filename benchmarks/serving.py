@@ -66,9 +66,8 @@ async def load(url: str, route: str, bodies: list[bytes]) -> float:
         started = time.perf_counter()
         await asyncio.gather(watch(), *(client() for _ in range(CLIENTS)))
         rate = len(answered) / (time.perf_counter() - started)
-        print(
-            f"Statuses {dict(Counter(own for own, _ in answered))}, median {statistics.median(own for _, own in answered):.3f} s"
-        )
+        statuses, seconds = zip(*answered, strict=True)
+        print(f"Statuses {dict(Counter(statuses))}, median {statistics.median(seconds):.3f} s")
         print("Memory every 10 s, MB:", *(round(own / 1e6) for own in memory))
         flood = await asyncio.gather(*(post() for _ in range(10 * QUEUE_REQUESTS)))
         slowest = max((own for status, own in flood if status == 503), default=0)
