@@ -228,6 +228,7 @@ class Fusion(Trained):
     seeds: PositiveInt = 1
     units: PositiveInt = 256
     rank: PositiveInt = 4
+    shortcuts: Share = 0.001
 
 
 class Choice(Stage):

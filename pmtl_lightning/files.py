@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import xxhash
+from safetensors import SafetensorError
 
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.progress import say
@@ -28,6 +30,32 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling(folder: Path, last: str) -> Iterator[Path]:
+    """Yield a temporary folder whose content replaces that of `folder` only if the block succeeds.
+
+    An empty `folder` may be a mount or the working directory, so it stays, and gets the file named `last` last.
+    """
+    token, inside = uuid.uuid4().hex[:12], folder.is_dir() and not any(folder.iterdir())
+    draft = folder / f".{token}.tmp" if inside else folder.with_name(f".{folder.name}.{token}.tmp")
+    try:
+        draft.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}.") from None
+    try:
+        with naming_a_full_disk(folder):
+            yield draft
+        if inside:
+            for part in sorted(draft.iterdir(), key=lambda part: part.name == last):
+                part.rename(folder / part.name)
+        else:
+            old = folder.rename(draft.with_suffix(".old")) if folder.exists() else draft
+            draft.rename(folder)
+            shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
@@ -62,6 +90,14 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
                     "are whole. Free some space, and run the same command again."
                 ) from error
         raise
+
+
+@contextmanager
+def reading_stored(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, SafetensorError, RuntimeError, KeyError, ValueError, BadZipFile) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from error
 
 
 def flush_tree(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The category tree. A node is its whole path, so `Men > Shoes` and `Women > Shoes` are two nodes."""
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -23,6 +24,10 @@ def as_typed(text: str) -> str:
 def node_key(node: Node) -> Node:
     """What spellings of one node have in common."""
     return tuple(as_typed(name).casefold().replace("&amp;", "&") for name in node)
+
+
+def _run_together(node: Node) -> str:
+    return re.sub(r"[\s>-]", "", "".join(node))
 
 
 def show(node: Node) -> str:
@@ -76,11 +81,18 @@ class Taxonomy:
     def _by_key(self) -> dict[Node, Node]:
         return {node_key(node): node for node in self.nodes}
 
+    @cached_property
+    def _with_marks(self) -> dict[str, Node]:
+        """Nodes with a `>` inside a name, whose written paths split in the wrong places."""
+        return {_run_together(node_key(node)): node for node in self.nodes if ">" in "".join(node)}
+
     def respell(self, label: Node) -> Node:
         """The label as this tree spells it. Below the deepest node that the tree has, the label's own names stay."""
         if len(label) == 1:
             label = self.ids.get(label[0], label)
         key = node_key(label)
+        if self._with_marks and key not in self._by_key and (whole := self._with_marks.get(_run_together(key))):
+            return whole
         for depth in range(len(label), 0, -1):
             if known := self._by_key.get(key[:depth]):
                 return known + label[depth:]

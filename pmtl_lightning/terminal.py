@@ -231,6 +231,7 @@ def show_update(summary: Mapping[str, Any]) -> None:
         ("new_leaves", "new"),
         ("moved", "renamed or moved"),
         ("merged", "merged"),
+        ("split", "split"),
         ("retired", "retired"),
     ):
         if own := summary[key]:

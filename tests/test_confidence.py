@@ -120,11 +120,12 @@ def test_below_a_known_parent_the_promise_holds_without_counting_the_parent(mode
 def test_a_parent_may_be_empty_unknown_or_a_leaf(model):
     parents = ["", "Attic", "D1 > Attic", "D2 > S3"]
     free, unknown, partly, leaf = model.predict(
-        [{**NEW[0], "p": own} for own in parents], parent_column="p"
+        [{**NEW[0], "p": own} for own in parents], parent_column="p", min_precision=0.9
     ).itertuples()
     assert (free.note, free.category) == ("", model.predict(NEW[:1]).category[0])
-    assert (unknown.note, unknown.category) == ("parent is not in the taxonomy", free.category)
+    assert (unknown.note, unknown.category) == ("parent is not in the model's tree", free.category)
     assert (partly.note, partly.category[:2]) == (unknown.note, "D1")
+    assert (bool(free.safe_category), unknown.safe_category, partly.safe_category) == (True, "", "D1")
     assert (leaf.category, leaf.confidence) == ("D2 > S3", 1)
     with pytest.raises(InputError, match=r"no column 'dept'.*id, title, category"):
         model.predict(NEW[:1], parent_column="dept")
@@ -194,3 +195,34 @@ def test_a_new_brand_or_a_recompressed_photo_is_not_strange(trained, fused, rows
     assert load(trained).predict([{"image": as_jpeg(row["image"])} for row in rows]).confidence.median() > 0.9
     renamed = [{"title": "Zenith " + row["title"].split(" ", 1)[1]} for row in rows]
     assert load(fused).predict(renamed).confidence.median() > 0.9
+
+
+def test_a_title_without_the_description_that_training_had_gets_no_promise(fused, rows, capsys):
+    assert load(fused).predict([{**row, "image": None} for row in rows], min_precision=0.9).safe_category.all()
+    assert not load(fused).predict([{"title": row["title"]} for row in rows], min_precision=0.9).safe_category.any()
+    assert "0 unseen rows with no photo and no description are too few" in capsys.readouterr().err
+
+
+def test_variants_of_one_item_are_one_piece_of_evidence():
+    rows = [
+        {"title": f"kind{item % 2 * 1111} item{item} size {size}", "category": f"K{item % 2}", "group": item}
+        for item in range(1, 21)
+        for size in range(20)
+    ]
+    assert load(run(data=write_csv("t.csv", rows), recipe="fast")).calibration.of("text").rows == 20
+
+
+def test_new_words_and_leaves_that_the_catalog_lacks_do_not_make_a_model_too_sure():
+    def long_tail(rows, seed):
+        chance = random.Random(seed)
+        for number, row in enumerate(rows):
+            row["title"] += "".join(" " + "".join(chance.choices("abcdefghijklmnopqrstuvwxyz", k=8)) for _ in range(6))
+            if number % 8 == 0:  # a leaf of its own, which its title names
+                name = "".join(chance.choices("abcdefghijklmnopqrstuvwxyz", k=9))
+                row |= {"title": f"{name} {row['title']}", "category": f"{row['category'][:2]} > {name}"}
+        return rows
+
+    result = run(data=write_csv("t.csv", long_tail(vague_titles(2000, seed=0), 0)), recipe="fast")
+    metrics = evaluate(result, long_tail(vague_titles(3000, seed=1), 1))
+    assert metrics["calibration_error"] < 0.04
+    assert metrics["promises"][0]["precision"] > 0.89

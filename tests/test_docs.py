@@ -64,3 +64,15 @@ def test_every_setting_is_documented(settings):
 def test_the_demo_learns_real_photos():
     result = run("level1", configs="demo", settings={"stages.level.epochs": 1})
     assert evaluate(result, ROOT / "samples/fashion-mnist/test.parquet")["accuracy"][0] > 0.9  # the larger class is 0.6
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.is_file(), (page.name, path)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], (
+                page.name,
+                anchor,
+            )

@@ -44,7 +44,7 @@ def test_an_export_replaces_only_an_export(trained, fused):
 
 def test_an_export_keeps_the_promise_of_its_trusted_labels(fused, rows):
     export(fused, "out", trusted=[{**row, "title": "New " + row["title"], "image": None} for row in rows])
-    titles = [{"title": row["title"]} for row in rows]
+    titles = [{key: row[key] for key in ("title", "description")} for row in rows]
     assert load("out").predict(titles, min_precision=0.9).safe_category.all()
     assert load(fused).predict(titles, min_precision=0.97).safe_category.all()
     assert not load("out").predict(titles, min_precision=0.97).safe_category.any()  # 40 rows cannot show that
@@ -65,6 +65,7 @@ def test_onnx_runtime_gives_the_models_answers(kind, trained, fused, shop, rows)
     settings = {"stages.fusion-train.methods": "highway", "stages.fusion-train.seeds": 2}
     result = trained if kind == "chain" else run(data=shop, configs="tiny", settings=settings, from_run=fused.folder)
     assert export(result, "out", onnx=True)["onnx"] == ["model.onnx"]
+    assert b"site-packages" not in Path("out/onnx/model.onnx").read_bytes()
     rows[0] |= {"title": "xq", "image": "noise.png"}
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (32, 32, 3), np.uint8)).save("noise.png")
     described, model = json.loads(Path("out/onnx/graphs.json").read_text()), load("out")

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from pmtl_lightning import InputError, compare, evaluate, load, plan, run
 from pmtl_lightning.catalog.prepared import Prepared
+from pmtl_lightning.catalog.seen import load_seen
 from pmtl_lightning.config import Level
-from pmtl_lightning.evaluation.seen import load_seen
 from pmtl_lightning.model.chain import new_levels
 from pmtl_lightning.networks.chain import Chain
 from pmtl_lightning.networks.level import closeness

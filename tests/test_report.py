@@ -130,3 +130,12 @@ def test_a_report_of_ten_thousand_leaves_is_small_and_opens_folded(page):
     page.goto(Path("r.html").absolute().as_uri())
     shown = "[...document.querySelectorAll('#tree b')].map(name => name.checkVisibility())"
     assert (len(visible := page.evaluate(shown)), sum(visible)) == (10_522, 22)
+
+
+def test_a_name_with_the_separator_in_it_is_found_in_a_baseline():
+    levels = [
+        {"title": f"{size} screen {n}", "top": "TV", "shelf": f"Size > {size}in"} for size in (40, 55) for n in range(9)
+    ]
+    result = run(data=write_csv("t.csv", levels), recipe="fast", settings={"data.columns.category": ["top", "shelf"]})
+    predict(result, "t.csv", "own.csv")
+    assert evaluate(result, "t.csv", baseline="own.csv")["baseline"]["baseline_accuracy"] == 1

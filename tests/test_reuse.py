@@ -64,7 +64,7 @@ def test_on_a_changed_table_from_keeps_the_split_decodes_only_new_photos_and_sta
 
 def test_a_head_keeps_each_nodes_weights_when_the_tree_changes():
     head = nn.Sequential(nn.Linear(3, 3))
-    after = matched(head, [("a",), ("b",), ("c",)], [("C",), ("new",), ("a",)])
+    after = matched(head, [("a",), ("b",), ("c",)], [("C",), ("new",), ("z",)], {("a",): ("z",)})
     assert torch.equal(after[0].weight[[0, 2]], head[0].weight[[2, 0]])
 
 
@@ -80,6 +80,17 @@ def test_from_embeds_only_new_rows_and_may_name_its_own_folder(fused, shop, tmp_
     assert embedded == [239]
     assert sides(new) == sides(fused) | {"twin": sides(fused)["P001"]}
     assert evaluate(new, shop)["leaf_accuracy"] == 1
+
+
+def test_a_row_that_the_weights_learnt_is_not_held_out_when_it_comes_back_under_a_new_id(trained, shop, tmp_path):
+    options = {"configs": "tiny"}
+    second = run(
+        "level1", data=write_catalog(tmp_path, lambda rows: rows[80:]), out="2", from_run=trained.folder, **options
+    )
+    table = write_catalog(tmp_path, lambda rows: [{**row, "id": "x" + row["id"], "description": "new"} for row in rows])
+    third = run("level1", data=table, out="3", from_run=second.folder, **options)
+    assert read_json(third.model / "stage.json")["start"]
+    assert evaluate(third, shop)["rows_seen_in_training"] == third.catalog["split"]["train"]
 
 
 def test_weights_that_learnt_a_row_which_is_now_held_out_are_not_taken(options, trained, tmp_path, capsys):
@@ -106,7 +117,7 @@ def test_from_takes_nothing_below_a_change(options, tmp_path):
 def test_runs_that_share_a_cache_embed_once(shop, monkeypatch):
     options = {"data": shop, "configs": "tiny", "settings": {"machine.cache": "shared"}}
     run("fe-image", out="first", **options)
-    monkeypatch.setattr("pmtl_lightning.pipeline.features.decoded_photos", None)
+    monkeypatch.setattr("pmtl_lightning.pipeline.features.write_shard", None)
     assert run("fe-image", out="second", **options).metrics["fe-image"]["held-out"]["rows_unscored"] == 0
     assert not Path("second/cache").exists()
 

@@ -93,6 +93,8 @@ def test_bad_input_gets_a_4xx_that_names_its_cause(client, rows):
         ("/predict", {"json": {"image": f"{client.base_url}/health"}}, 422, "Paths and URLs are never read"),
         ("/predict/upload", {"data": {"image": rows[0]["image"]}}, 422, "image"),
         ("/predict/upload", {"files": {"image": b"not a photo"}}, 422, "photo is damaged"),
+        ("/predict/upload", {"json": {"title": "a"}}, 422, "takes a form"),
+        ("/predict", {"json": {"title": "a", "id": 1.10}}, 422, "as a string"),
         ("/predict", {"json": {}}, 422, "no title; no photo"),
         ("/predict", {"json": {"titel": "a"}}, 422, "titel"),
         ("/predict", {"json": {"title": "a", "text": {"brand": "b"}}}, 422, "brand"),
@@ -197,6 +199,7 @@ def test_the_page_sorts_a_title_and_a_photo_and_shows_users_text_as_text(tmp_pat
         page.wait_for_selector("#answer")
         assert page.locator("#paths td").first.inner_text() == "Garden > Blue > Rods"
         page.fill("#title", rows[0]["title"])
+        page.fill("#description", rows[0]["description"])
         page.set_input_files("#image", rows[0]["image"])
         page.click("button")
         page.wait_for_selector("#similar")

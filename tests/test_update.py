@@ -43,6 +43,7 @@ def chances(model, rows):
         (["A,Z", "B > z,A > z", "A > y,A > y"], "Z > x, A > y, B > B > B, Z > z, C"),
         (["A > x,New", "new,Newer"], "Newer, A > y, B > B > B, B > z, C"),
         (["B > B,B"], "A > x, A > y, B > B, B > z, C"),
+        (["C,C > all", "A > x,a > x", "A > y,A > w"], "a > x, a > w, B > B > B, B > z, C > all"),
         (["A,C"], "C, C, B > B > B, B > z, C"),
         (["7,8", "B,"], "A > y, A > y, , , C"),
     ],
@@ -66,6 +67,7 @@ def test_a_mapping_renames_moves_merges_and_retires(lines, leaves):
         (["A > x"], "line 2: there are 1 fields"),
         (["A > x,Pots, pans"], "line 2: there are 3 fields"),
         ([",D"], "line 2: .*needs examples"),
+        (["A,", "C,A > c"], "line 3: 'A > c' is retired on line 2"),
         (["A,", "B,"], "fewer than 2"),
         ([], "no rows"),
     ],
@@ -134,6 +136,7 @@ def test_five_examples_add_a_leaf_and_a_branch_and_no_encoder_learns(target, sho
     old = run("fusion-dev" if settings else target, data=table, configs="tiny", settings=settings)
     rows = [{**row, "image": str(shop.parent / row["image"])} for row in read_csv(shop) if is_new(row)]
     weights = stored_weights(old.folder)
+    table.write_text("overwritten since")
     summary = update(old.folder, "new", add=write_csv("add.csv", rows[:10]))
     assert (summary["new_leaves"], summary["rows_added"]) == (["Garden > Blue > Plates", "Garden > Blue > Rods"], 10)
     assert stored_weights(old.folder) == weights
@@ -169,6 +172,16 @@ def test_row_numbers_that_stand_in_for_ids_correct_nothing():
     rows = [{"title": row["title"], "category": row["category"]} for row in vague_titles(100, seed=0)]
     summary = update(run(data=write_csv("t.csv", rows[:90]), recipe="fast"), "new", add=write_csv("a.csv", rows[89:]))
     assert (summary["rows_added"], summary["rows_corrected"]) == (10, 0)
+    with pytest.raises(InputError, match="had no ids"):
+        update("new", "newer", add=write_csv("a.csv", [{"id": "1", "category": "D0 > S0"}]))
+
+
+def test_an_added_row_follows_its_group_and_the_new_run_may_go_into_an_empty_folder():
+    rows = [{**row, "group": row["id"], "split": "test" * (n < 20)} for n, row in enumerate(vague_titles(100, seed=0))]
+    variants = [{**row, "id": "v" + row["id"], "title": row["title"] + " large", "split": ""} for row in rows[:8]]
+    Path("new").mkdir()
+    update(run(data=write_csv("t.csv", rows), recipe="fast"), "new", add=write_csv("a.csv", variants))
+    assert [row.side for row in Prepared.load(Path("new/prepare")).rows[-8:]] == ["test"] * 8
 
 
 def test_a_split_takes_its_parts_from_examples(vague):
@@ -180,5 +193,7 @@ def test_a_split_takes_its_parts_from_examples(vague):
     split = mapping("D0 > S0,D0 > S0 > left", "D0 > S0,D0 > S0 > right")
     with pytest.raises(InputError, match=r"line 3: .*needs examples"):
         update(vague, "new", mapping=split, add=write_csv("add.csv", parts[:5]))
-    update(vague, "new", mapping=split, add=write_csv("add.csv", parts))
+    with pytest.raises(InputError, match="Every product of 'D0 > S0' would now be taken for"):
+        update(vague, "new", add=write_csv("add.csv", parts[:5]))
+    assert update(vague, "new", mapping=split, add=write_csv("add.csv", parts))["split"] == ["D0 > S0"]
     assert load("new").predict([{"title": "right thing"}]).category[0] == "D0 > S0 > right"

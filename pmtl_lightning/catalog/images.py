@@ -19,6 +19,7 @@ MAX_PHOTO_PIXELS = 64_000_000
 # Pillow also opens formats that start other programs, such as EPS.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 THUMBNAIL_SIZE = 96
+CHECK_SIZE = 16  # to learn whether a photo can be read
 WHITE = (255, 255, 255)
 NOTES = {
     "photo_missing": "photo missing",

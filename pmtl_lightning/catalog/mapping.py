@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from pmtl_lightning.catalog.column_names import squeezed
@@ -38,14 +38,16 @@ class Mapping:
     """`rules` are by the key of their old path. The deepest that fits a node applies to it."""
 
     name: str
-    rules: dict[Node, Rule]
+    rules: dict[Node, Rule] = field(default_factory=dict)
+    respelt: dict[Node, str] = field(default_factory=dict)  # by key
 
     def rule_for(self, node: Node) -> Rule | None:
         return next((self.rules[own] for own in reversed(lineage(node_key(node))) if own in self.rules), None)
 
     def __call__(self, node: Node) -> Node:
         """Empty for a node that is retired."""
-        return rule.apply(node) if (rule := self.rule_for(node)) else node
+        node = rule.apply(node) if (rule := self.rule_for(node)) else node
+        return tuple(self.respelt.get(node_key(own), own[-1]) for own in lineage(node)) if self.respelt else node
 
     def ids(self, old: dict[str, Node]) -> dict[str, Node]:
         """A moved node takes its id along. Of merged nodes' ids, the one that stayed comes last, and is shown."""
@@ -58,7 +60,7 @@ class Mapping:
 
 def read_mapping(path: Location, tree: Taxonomy, separator: str | None, examples: Collection[Node] | None) -> Mapping:
     """`examples` are the labels of the rows that are added in the same update, if there are any."""
-    mapping = Mapping(str(path), {})
+    mapping = Mapping(str(path))
     lines: dict[Node, dict[Node, Rule]] = defaultdict(dict)
     for rule in _rules(path, tree, separator, mapping):
         lines[node_key(rule.old)].setdefault(node_key(rule.new), rule)
@@ -67,7 +69,7 @@ def read_mapping(path: Location, tree: Taxonomy, separator: str | None, examples
         first, *others = own.values()
         if first.old not in tree.spans and (key not in targets or first.stays):
             raise mapping.error(first.line, unknown_name("path", show(first.old), map(show, tree.nodes), listed=False))
-        if not others and not first.stays and node_key(first.new)[: len(key)] == key:
+        if not (others or first.stays or first.old in tree.leaf_index) and node_key(first.new)[: len(key)] == key:
             raise mapping.error(first.line, f"'{show(first.old)}' would be below itself, which is a cycle.")
         mapping.rules[key] = _split(mapping, [first, *others], examples) if others else first
     followed = {key: _followed(mapping, rule, tree) for key, rule in mapping.rules.items()}
@@ -99,7 +101,10 @@ def _rules(path: Location, tree: Taxonomy, separator: str | None, mapping: Mappi
             raise mapping.error(line, "the old path is empty. A new category needs examples, in --add TABLE.")
         # One spelling for each node, unless the line is there to change it.
         spelt = tuple(spelling.setdefault(node_key(node), node[-1]) for node in lineage(new))
-        yield Rule(line, tree.respell(old), new if node_key(new) == node_key(old) and new != old else spelt)
+        if node_key(new) == node_key(old):
+            changed = (node for node, name in zip(lineage(new), old, strict=True) if node[-1] != name)
+            mapping.respelt.update((node_key(node), node[-1]) for node in changed)
+        yield Rule(line, tree.respell(old), spelt)
     if not count:
         raise InputError(f"There are no rows below the header of {path}.")
 
@@ -107,7 +112,7 @@ def _rules(path: Location, tree: Taxonomy, separator: str | None, mapping: Mappi
 def _split(mapping: Mapping, rules: list[Rule], examples: Collection[Node] | None) -> Rule:
     """The node's own rows then teach only what its parts have in common."""
     shown = {node for label in examples or () for node in lineage(node_key(label))}
-    for rule in (rule for rule in reversed(rules) if node_key(rule.new) not in shown):
+    if rule := next((rule for rule in reversed(rules) if node_key(rule.new) not in shown), None):
         parts = " and ".join(f"'{show(own.new)}' (line {own.line})" for own in rules)
         raise mapping.error(
             rule.line,
@@ -123,14 +128,17 @@ def _followed(mapping: Mapping, rule: Rule, tree: Taxonomy) -> Rule:
     """The rule with its new path taken through the other rules."""
     chain, new = [rule], rule.new
     while not (chain[-1].stays or chain[-1].splits) and (later := mapping.rule_for(new)):
-        if later.splits and len(new) > len(later.old):  # into one of its parts
+        # Into a part of a split, or to a level that a leaf gets below it.
+        if (later.splits or later is chain[-1]) and len(new) > len(later.old):
             break
         if later in chain:
             lines = ", ".join(str(own.line) for own in chain[chain.index(later) :])
             raise mapping.error(chain[-1].line, f"lines {lines} form a cycle, from '{show(later.old)}' back to it.")
+        if not later.new:
+            raise mapping.error(chain[-1].line, f"'{show(new)}' is retired on line {later.line}. Name another path.")
         chain.append(later)
         new = later.apply(new)
-    into_a_leaf = new in tree.leaf_index and mapping(new) == new
+    into_a_leaf = new in tree.leaf_index and node_key(mapping(new)) == node_key(new)
     return rule._replace(new=new, collapses=into_a_leaf or any(own.collapses for own in chain))
 
 

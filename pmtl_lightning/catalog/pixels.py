@@ -50,7 +50,7 @@ def _decoded(origin: Origin, rows: Sequence[Row], size: int) -> Iterator[np.ndar
     return in_threads(square_of, pairs(), remote=bool(reader.root))
 
 
-def decoded_before(entries: Iterable[Path], keys: np.ndarray, size: int) -> tuple[np.ndarray, dict[int, int]]:
+def _decoded_before(entries: Iterable[Path], keys: np.ndarray, size: int) -> tuple[np.ndarray, dict[int, int]]:
     """Of the files in these folders, the one that has most of the photos, and where it has each."""
     best: tuple[np.ndarray, dict[int, int]] = np.zeros(0, np.uint8), {}
     for entry in entries:
@@ -61,12 +61,16 @@ def decoded_before(entries: Iterable[Path], keys: np.ndarray, size: int) -> tupl
     return best
 
 
-def write_pixels(
-    entry: Path, origins: Sequence[Origin], rows: Sequence[Row], size: int, before: tuple[np.ndarray, dict[int, int]]
-) -> None:
-    old, place_of = before
+def squares_of(
+    origins: Sequence[Origin], rows: Sequence[Row], size: int, entries: Iterable[Path]
+) -> Iterator[np.ndarray]:
+    """`decoded_photos`, but those that a cache entry has are taken from there. It is opened at once."""
+    old, place_of = _decoded_before(entries, photo_keys(rows), size)
     fresh = decoded_photos(origins, [row for row in rows if row.photo not in place_of], size)
-    squares = (old[place_of[row.photo]] if row.photo in place_of else next(fresh) for row in rows)
+    return (old[place_of[row.photo]] if row.photo in place_of else next(fresh) for row in rows)
+
+
+def write_pixels(entry: Path, rows: Sequence[Row], size: int, squares: Iterable[np.ndarray]) -> None:
     with replacing(entry / KEYS_FILE.format(size)) as draft, draft.open("wb") as file:
         np.save(file, photo_keys(rows))
     with replacing(entry / PIXELS_FILE) as draft, draft.open("wb") as file:

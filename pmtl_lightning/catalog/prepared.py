@@ -22,6 +22,7 @@ SCHEMA = pa.schema(
         "label": pa.list_(pa.string()),
         "side": pa.string(),
         "fold": pa.int8(),
+        "group": pa.string(),
     }
 )
 

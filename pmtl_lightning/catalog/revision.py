@@ -31,48 +31,59 @@ class Revision:
         self, added: Sequence[Row], table: Surveyor, earlier: Earlier, tree: Taxonomy, first: int, seed: int
     ) -> None:
         """`tree` gives labels their spelling, and `first` is the number of the table's first row."""
-        given = dict(zip((row.number for row in added), table.given_sides(added), strict=True))
-        sides, groups = {}, {}
-        for row in added:
-            old, product = self._old(row, table, earlier), table.products[row.number]
+        by_id, sides = bool(table.reader.id) and earlier.has_ids, {}
+        for row, side in zip(added, table.given_sides(added), strict=True):
             new = row._replace(number=first + row.number, label=tree.respell(row.label))
-            if not (old or any(row.contents)):
-                raise InputError(
-                    f"{table.reader.table.name}, line {product.line}: the run has no row with the id '{row.id}', "
-                    "and a new row needs a title or a readable photo."
-                )
-            if old:
-                # What the correction leaves empty stays as it was. The number leads to the table that has the photo.
-                texts = {"title": new.title or old.title, "details": new.details or old.details}
-                photo = {"number": new.number, "photo": new.photo} if new.photo not in (0, old.photo) else {}
-                new = old._replace(label=new.label, **texts, **photo)  # type: ignore[arg-type]
-                before, self.was[new.number] = self.rows.pop(old.number, None), old.number
-                self.counts["rows_dropped"] -= before is None
-                self.counts["rows_corrected"] += new != before
-            else:
-                new = new if table.reader.id and earlier.has_ids else new._replace(id=f"added-{new.number + 1}")
-                sides[new.number], groups[new.number] = given[row.number], product.group
+            if corrected := _corrected_by(row, earlier, by_id):
+                for old in corrected:
+                    self._correct(old, new)
+            elif any(row.contents):
+                self.rows[new.number] = new if by_id else new._replace(id=f"added-{new.number + 1}")
+                sides[new.number] = side
                 self.counts["rows_added"] += 1
-            self.rows[new.number] = new
+            else:
+                problem = (
+                    f"the run has no row with the id '{row.id}'" if earlier.has_ids else "the run's table had no ids"
+                )
+                raise InputError(
+                    f"{table.reader.table.name}, line {table.products[row.number].line}: {problem}, "
+                    "so this row needs a title or a readable photo."
+                )
         if table.blockers:
             raise InputError(" ".join(table.blockers))
-        self._split(sides, groups, seed)
+        self._split(sides, seed)
 
-    def _old(self, row: Row, table: Surveyor, earlier: Earlier) -> Row | None:
-        """The row that this one corrects. Row numbers that stand in for ids match by chance, beside other content."""
-        if table.reader.id and (earlier.has_ids or not any(row.contents)):
-            return earlier.by_id.get(row.id) or earlier.by_id.get(without_apostrophe(row.id))
-        return earlier.by_content.get(row.contents)
+    def _correct(self, old: Row, new: Row) -> None:
+        """What the correction leaves empty stays. A row's number leads to the table that has its photo."""
+        row = old._replace(label=new.label, title=new.title or old.title, details=new.details or old.details)
+        if new.photo not in (0, old.photo):
+            row = row._replace(number=new.number, photo=new.photo)
+        before = self.rows.pop(old.number, None)
+        self.rows[row.number], self.was[row.number] = row, old.number
+        self.counts["rows_dropped"] -= before is None
+        self.counts["rows_corrected"] += row != before
 
-    def _split(self, sides: dict[int, str], groups: dict[int, str], seed: int) -> None:
+    def _split(self, sides: dict[int, str], seed: int) -> None:
         rows = [self.rows[number] for number in sorted(self.rows)]
-        clusters, _ = linked(rows, [groups.get(row.number, "") for row in rows])
         kept = {place: (row.side, row.fold) for place, row in enumerate(rows) if row.side}
         given = [sides.get(row.number, "") for row in rows]
-        places = splits.split_rows([row.label for row in rows], clusters, given, seed, kept)
+        places = splits.split_rows([row.label for row in rows], linked(rows)[0], given, seed, kept)
         self.rows = {
             row.number: row._replace(side=side, fold=fold) for row, side, fold in zip(rows, *places, strict=True)
         }
+
+
+def _corrected_by(row: Row, earlier: Earlier, by_id: bool) -> list[Row]:
+    """The row with its id, or else all that agree with it in what it has. Row numbers would match by chance."""
+    if by_id:
+        old = earlier.by_id.get(row.id) or earlier.by_id.get(without_apostrophe(row.id))
+        return [old] if old else []
+    alike = earlier.by_part.get(row.photo or row.parts[0], [])
+    return [
+        old
+        for old in alike
+        if all(own == theirs for own, theirs in zip(row.contents, old.contents, strict=True) if own)
+    ]
 
 
 def additions(table: Surveyor) -> list[Row]:

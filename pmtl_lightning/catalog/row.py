@@ -1,6 +1,7 @@
 """A usable row of a catalog, and the rows of an earlier run."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,10 +22,21 @@ class Row(NamedTuple):
     label: Node
     side: str = ""
     fold: int = splits.NO_FOLD
+    group: str = ""
 
     @property
     def contents(self) -> tuple[str, str, int]:
         return self.title, self.details, self.photo
+
+    @property
+    def parts(self) -> tuple[str, int]:
+        """What makes two rows duplicates."""
+        return (self.title or self.details).casefold(), self.photo
+
+    def offered(self, modalities: Container[Modality]) -> tuple[bool, bool, bool]:
+        """Whether it has a photo, a title and details, as far as a model reads them."""
+        photos, texts = "image" in modalities, "text" in modalities
+        return photos and bool(self.photo), texts and bool(self.title), texts and bool(self.details)
 
     def content(self, modality: Modality) -> int | tuple[str, str]:
         return self.photo if modality == "image" else (self.title, self.details)
@@ -35,11 +47,15 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Earlier:
-    """`has_ids` says whether its ids were the table's own, and not row numbers."""
+    """`has_ids` says whether its ids were the table's own, and not row numbers.
+
+    `learnt` has digests of what its fine-tuned stages, and those that they started from, were trained on.
+    """
 
     rows: Sequence[Row]
     has_ids: bool
     converted: Mapping[str, str]
+    learnt: Container[int] = ()
 
     @cached_property
     def photos(self) -> dict[int, str]:
@@ -53,9 +69,19 @@ class Earlier:
     def by_content(self) -> dict[tuple[str, str, int], Row]:
         return {row.contents: row for row in self.rows}
 
+    @cached_property
+    def by_part(self) -> dict[object, list[Row]]:
+        """By title, and by photo."""
+        found = defaultdict(list)
+        for row in self.rows:
+            for part in filter(None, row.parts):
+                found[part].append(row)
+        return dict(found)
+
     def find(self, row: Row, has_ids: bool) -> Row | None:
-        """The same content comes first: a product under a new id is still one that the model has met."""
+        """The same product: by its content, by its id, or by a title or a photo that no other had."""
         named = self.by_id.get(row.id)
         if named and named.contents == row.contents:
             return named
-        return self.by_content.get(row.contents) or (named if has_ids and self.has_ids else None)
+        sole = (own[0] for own in map(self.by_part.get, row.parts) if own and len(own) == 1)
+        return self.by_content.get(row.contents) or (named if has_ids and self.has_ids else None) or next(sole, None)

@@ -27,7 +27,6 @@ from pmtl_lightning.threads import in_threads
 
 SIDES = {"": "", "train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
 FILE_FAILURES = {"photo_missing", "photo_forbidden", "photo_empty", "photo_unreadable", "photo_too_large"}
-CHECK_SIZE = 16
 EXAMPLES = 5
 
 
@@ -104,9 +103,9 @@ def survey(data: Data, seed: int, *, open_photos: bool = True, earlier: Earlier 
     return Surveyor(data, open_photos, earlier).run(seed)
 
 
-def linked(rows: Sequence[Row], groups: Sequence[str]) -> tuple[list[int], list[tuple[int, str]]]:
+def linked(rows: Sequence[Row]) -> tuple[list[int], list[tuple[int, str]]]:
     """Each row's cluster of duplicates, and the rows whose title or photo is a placeholder."""
-    links: list[Sequence[Any]] = [groups]
+    links: list[Sequence[Any]] = [[row.group for row in rows]]
     marked, labels = [], [row.label for row in rows]
     for what, keys in sharing_keys(rows).items():
         common = splits.placeholders(keys, labels)
@@ -116,7 +115,7 @@ def linked(rows: Sequence[Row], groups: Sequence[str]) -> tuple[list[int], list[
 
 
 def sharing_keys(rows: Sequence[Row]) -> dict[str, Sequence[Hashable]]:
-    return {"title": [(row.title or row.details).casefold() for row in rows], "photo": [row.photo for row in rows]}
+    return {"title": [row.parts[0] for row in rows], "photo": [row.photo for row in rows]}
 
 
 class Surveyor:
@@ -143,16 +142,29 @@ class Surveyor:
     def run(self, seed: int) -> Survey:
         rows, has_ids = self.usable_rows(), bool(self.reader.id)
         before = [self.earlier.find(row, has_ids) for row in rows] if self.earlier else []
-        rows = self._split(rows, seed, {place: (old.side, old.fold) for place, old in enumerate(before) if old})
+        kept = {place: (old.side, old.fold) for place, old in enumerate(before) if old}
+        for place, old in enumerate(before if self.earlier and self.earlier.learnt else ()):
+            # A row that left the table and came back, or that was edited into one which the weights have learnt.
+            fresh = not old or old.contents != rows[place].contents
+            if fresh and kept.get(place, [""])[0] != splits.TRAIN and self._was_learnt(rows[place]):
+                kept[place] = splits.TRAIN, 1 + place % (splits.FOLDS - 1)
+        rows = self._split(rows, seed, kept)
         taught = [row.label for row in rows if row.side == splits.TRAIN]
         taxonomy = Taxonomy(taught, self.known.ids if self.known else None)
         self._check_labels(rows, taxonomy)
         self.findings.sort(key=lambda finding: finding.line)
         pairs = [(old, row) for old, row in zip(before, rows, strict=False) if old]
         changed = len(rows) - sum((old.contents, old.label) == (row.contents, row.label) for old, row in pairs)
-        left = sorted({old.side for old, row in pairs if row.side not in (old.side, splits.TRAIN)})
+        left = sorted({side for place, (side, _) in kept.items() if rows[place].side not in (side, splits.TRAIN)})
         found = (len(self.products), rows, taxonomy, self.findings, self.blockers, self.sources)
         return Survey(*found, has_ids, changed, left)
+
+    def _was_learnt(self, row: Row) -> bool:
+        from pmtl_lightning.catalog.seen import digests_of
+
+        return (
+            any(own in self.earlier.learnt for own in digests_of([row], get_args(Modality))) if self.earlier else False
+        )
 
     def given_sides(self, rows: Sequence[Row]) -> list[str]:
         products = [self.products[row.number] for row in rows]
@@ -176,7 +188,7 @@ class Surveyor:
             for number, product in enumerate(self.reader, 1):
                 yield product, number * any(map(is_fetched, product.photos))
             return
-        from pmtl_lightning.catalog.images import Decoded, first_readable
+        from pmtl_lightning.catalog.images import CHECK_SIZE, Decoded, first_readable
 
         known = self.earlier.photos if self.earlier else {}
 
@@ -245,7 +257,7 @@ class Surveyor:
             elif not (title or details or photo or isinstance(self.data, Addition)):
                 self.note("no_content", product)
             else:
-                rows.append(Row(number, product.id, title, details, photo, label))
+                rows.append(Row(number, product.id, title, details, photo, label, group=product.group))
         return rows
 
     def _respelled(self, rows: list[Row]) -> list[Row]:
@@ -258,7 +270,7 @@ class Surveyor:
 
     def _split(self, rows: list[Row], seed: int, kept: dict[int, splits.Place]) -> list[Row]:
         products, labels = [self.products[row.number] for row in rows], [row.label for row in rows]
-        clusters, marked = linked(rows, [product.group for product in products])
+        clusters, marked = linked(rows)
         for place, what in marked:
             self.note("placeholder", products[place], what)
         given = self.given_sides(rows)

@@ -8,13 +8,13 @@ from typing import Any
 from pmtl_lightning.catalog.images import thumbnail
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.rows import Rows
+from pmtl_lightning.catalog.seen import load_seen
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.baseline import against, read_baseline
 from pmtl_lightning.evaluation.breakdowns import by_segment
 from pmtl_lightning.evaluation.cases import Case, figures_of
 from pmtl_lightning.evaluation.metrics import judge
 from pmtl_lightning.evaluation.report import Example
-from pmtl_lightning.evaluation.seen import load_seen, were_seen
 from pmtl_lightning.model.model import STRANGE_NOTE, Model, Spread
 from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch
 
@@ -58,7 +58,7 @@ def evaluate(
             Case(0, product.id, outcome, along, offer, product.segment) for product, outcome, along, offer in parts
         ]
         notes = [[model.note(batch, row), STRANGE_NOTE * strange[row]] for row in range(len(products))]
-        return list(zip(cases, notes, were_seen(batch, seen), strict=True))
+        return list(zip(cases, notes, batch.were_seen(seen), strict=True))
 
     seen, rows_seen, cases = load_seen(model.folder), 0, found.cases
     notes: Counter[str] = Counter()

@@ -53,6 +53,7 @@ class Report:
             path,
             "report.html",
             **vars(self),
+            lone=self.manifest.sizes.count(1) / max(1, sum(self.manifest.sizes)) * ("held-out" in self.measured_on),
             shortfall=self._shortfall(),
             coverage=_coverage(figures) if figures["reliability"] else None,
             reliability=_reliability(figures["reliability"]),

@@ -1,6 +1,6 @@
 """A model's calibration, and the evidence for its precision promise. `docs/confidence.md` gives the method."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from math import ceil, log
@@ -11,24 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmtl_lightning.config import Modality
-from pmtl_lightning.files import read_json, write_json
+from pmtl_lightning.files import read_json, reading_stored, write_json
 from pmtl_lightning.model.beliefs import Beliefs, believe, calibrated, inside, narrowed, spans_along, widths
 from pmtl_lightning.model.scorer import Top
-from pmtl_lightning.model.weights import reading_stored
 from pmtl_lightning.taxonomy import Node, Taxonomy
 
 # From just over a half: a node that is more likely wrong than right is never safe, whatever the other rows allow.
 THRESHOLDS = torch.arange(1, 185).mul(0.05).sigmoid()
 RISK = 0.05  # that a promise is made which the model cannot keep
-CURVE_ROWS = 10_000
+CURVE_ROWS, OWN_CURVE_ROWS = 10_000, 200
 PRIOR = torch.tensor([0.5, 0.5, 0.05])  # in rows' worth of loss. It holds a curve still where rows are few
 UNCHANGED = (0.0, 0.0, 0.0)
 
 
-def offer(modalities: Collection[Modality]) -> str:
-    """What a row has for the model to read. A title alone needs other evidence than a title with its photo."""
-    return "+".join(sorted(modalities))
+def offer(photo: object, title: object, details: object) -> str:
+    """Which of these a row has for the model to read. A title alone needs other evidence than one with more."""
+    if not (title or details):
+        return "image" if photo else ""
+    return ("image+text" if photo else "text") + ("" if title and details else "/title" if title else "/details")
 
 
 class Labels(NamedTuple):
@@ -50,7 +50,7 @@ class Labels(NamedTuple):
     def verdicts(self, best: Tensor) -> tuple[Tensor, Tensor]:
         """At each level, whether the path to the leaf `best` is right, and whether the label can tell."""
         right = inside(best[:, None], self.spans[:, 1:])
-        return right, ~right | (torch.arange(right.shape[1]) < self.stops[:, None])
+        return right, torch.arange(right.shape[1]) < self.stops[:, None]
 
 
 def tally(along: Tensor, right: Tensor, counted: Tensor) -> tuple[list[int], list[int]]:
@@ -109,6 +109,23 @@ class Evidence:
         return _lowest_safe(tuple(answered), tuple(right), precision)
 
 
+def evidence_by_offer(
+    top: Top, labels: Labels, offers: Sequence[str], taxonomy: Taxonomy, known: "Calibration | None" = None
+) -> dict[str, Evidence]:
+    """For rows of one set of modalities. Those that lack a part of the text speak for those that have it too."""
+    whole, found = offers[0].partition("/")[0], dict[str, Evidence]()
+    for name in dict.fromkeys([whole, *offers]):
+        rows = torch.tensor([name in (whole, own) for own in offers])
+        if name != whole and rows.all():
+            found[name] = found[whole]
+            continue
+        curve = known.of(name).curve if known else found[whole].curve if found and rows.sum() < OWN_CURVE_ROWS else None
+        found[name] = Evidence.of(
+            Top(*(own[rows] for own in top)), Labels(*(own[rows] for own in labels)), taxonomy, curve
+        )
+    return found
+
+
 def _fit_curve(top: Top, labels: Labels, taxonomy: Taxonomy) -> list[float]:
     """The curve under which the best leaf's probability best predicts whether it is right."""
     from scipy.optimize import minimize
@@ -147,7 +164,8 @@ class Calibration:
             return cls({name: Evidence(**own) for name, own in stored["offers"].items()}, stored["source"])
 
     def of(self, offered: str) -> Evidence:
-        return self.offers.get(offered) or Evidence()
+        whole = self.offers.get(offered.partition("/")[0]) or Evidence()
+        return self.offers.get(offered) or Evidence(whole.curve)
 
     def believe(
         self, top: Top, offers: Sequence[str], parents: Tensor, taxonomy: Taxonomy, familiar: Tensor | None = None
@@ -163,12 +181,16 @@ class Calibration:
         return passed.cummin(1).values.sum(1).maximum(torch.tensor(known, dtype=torch.long))
 
     def shortfall(self, precision: float, offered: str, known: int = 0) -> str:
-        """Why such rows get no safe category, if they get none."""
+        """Why such rows get no safe category beyond their known parent, if they get none."""
         evidence = self.of(offered)
         if evidence.threshold(precision, known) <= 1:
             return ""
-        who = {"text": " with a title alone", "image": " with a photo alone"}.get(offered, "") * (len(self.offers) > 1)
-        basis = f"{evidence.rows:,} {self.source} rows{who}{' below a known parent' * bool(known)}"
+        whole, _, part = offered.partition("/")
+        alone = {"text": "no photo", "image": "no text"}.get(whole) if "image+text" in self.offers else None
+        bare = {"title": "no description", "details": "no title"}.get(part) if evidence != self.of(whole) else None
+        lacks = " and ".join(filter(None, [alone, bare]))
+        basis = f"{evidence.rows:,} {self.source} rows{f' with {lacks}' * bool(lacks)}"
+        promise = f"a precision of {precision:g}{' below a known parent' * bool(known)}"
         if evidence.rows < (needed := rows_needed(precision)):
-            return f"{basis} are too few to promise a precision of {precision:g}, which takes at least {needed:,}"
-        return f"{basis} are too few, or hold too many errors, to promise a precision of {precision:g}"
+            return f"{basis} are too few to promise {promise}, which takes at least {needed:,}"
+        return f"{basis} are too few, or hold too many errors, to promise {promise}"

@@ -32,11 +32,11 @@ class ExtractorScorer:
         self.reads: frozenset[Modality] = frozenset(filter(None, [network.settings.reads]))
 
     def use_bf16(self) -> None:
-        """From now on, where that is several times as quick. A row's features then move a little with its batch."""
+        """From now on, where that is several times as quick."""
         encoder = self.network.encoder
         if encoder.is_transformer and has_bf16(encoder.device) and not self.autocast:
             encoder.network.bfloat16()
-            self.autocast = True
+            self.autocast, encoder.steady = True, encoder.device.type == "cpu"
 
     def features(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's features, which are zero where it has nothing to read, and which rows have some."""

@@ -7,8 +7,14 @@ from typing import Any, Self
 from pmtl_lightning.config import Columns, Modality
 from pmtl_lightning.files import read_versioned, write_json
 from pmtl_lightning.model.folder import MODEL_FILE, MODEL_FORMAT
-from pmtl_lightning.model.remapping import Remapping
-from pmtl_lightning.taxonomy import Taxonomy
+from pmtl_lightning.model.remapping import RETIRED, Remapping
+from pmtl_lightning.taxonomy import Node, Taxonomy, lineage
+
+
+def reads_of(scorer: dict[str, Any]) -> set[Modality]:
+    if "members" in scorer:
+        return set().union(*map(reads_of, scorer["members"].values()))
+    return {scorer.get("reads") or ("image" if scorer["kind"] == "chain" else "text")}
 
 
 @dataclass(frozen=True)
@@ -25,16 +31,18 @@ class Manifest:
 
     @property
     def reads(self) -> set[Modality]:
-        def of(scorer: dict[str, Any]) -> set[Modality]:
-            own: Modality = scorer.get("reads") or ("image" if scorer["kind"] == "chain" else "text")
-            return set().union(*map(of, scorer["members"].values())) if "members" in scorer else {own}
-
-        return of(self.scorer)
+        return reads_of(self.scorer)
 
     @property
     def trained(self) -> Taxonomy:
         """The tree whose leaves the scorer scores."""
         return self.remapping.trained if self.remapping else self.taxonomy
+
+    def renamed(self) -> dict[Node, Node]:
+        """Today's names for the nodes of the tree that was trained on, where they have changed."""
+        pairs = zip(self.trained.leaves, self.remapping.targets, strict=True) if self.remapping else ()
+        moves = [(leaf, self.taxonomy.leaves[target]) for leaf, target in pairs if target != RETIRED]
+        return {node: new[: len(node)] for leaf, new in moves for node in lineage(leaf)} | dict(moves)
 
     def save(self, folder: Path) -> None:
         stored: dict[str, Any] = {"columns": self.columns.model_dump(), "taxonomy": self.taxonomy.to_json()}

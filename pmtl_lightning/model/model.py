@@ -31,12 +31,16 @@ R = TypeVar("R")
 FIRST_BATCH_ROWS, BATCH_ROWS = 16, 256
 CONFIDENCE_DIGITS = 6
 STRANGE_NOTE = "unlike the training rows"
-UNKNOWN_PARENT_NOTE = "parent is not in the taxonomy"
+UNKNOWN_PARENT_NOTE = "parent is not in the model's tree"
 
 
 class Model:
     def __init__(
-        self, path: str | PathLike[str], device: str | torch.device | None = None, root: str | None = None
+        self,
+        path: str | PathLike[str],
+        device: str | torch.device | None = None,
+        root: str | None = None,
+        exact: bool = False,
     ) -> None:
         """Photos are fetched under `root`, which by default is the `data.root` of training."""
         self.folder = find_model(Path(path))
@@ -46,7 +50,7 @@ class Model:
         self.root = validate(Data, {"root": root or manifest.root}).root
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
-            self.scorer = (loader := Loader(self.folder, manifest.trained, self.device)).load(manifest.scorer)
+            self.scorer = (loader := Loader(self.folder, manifest.trained, self.device, exact)).load(manifest.scorer)
         self.members = loader.loaded
         self.readers = [member for member in self.members.values() if isinstance(member, Reader)]
 
@@ -96,17 +100,19 @@ class Model:
 
     def offers(self, batch: Batch) -> list[str]:
         """Of a batch that is scored."""
-        reads = list(self.scorer.reads)
-        rows = list(zip(*map(batch.has, reads), strict=True))
-        names = {row: offer([own for own, has in zip(reads, row, strict=True) if has]) for row in set(rows)}
-        return [names[row] for row in rows]
+        photos = batch.keys("image") if "image" in self.scorer.reads else [0] * len(batch.products)
+        texts = batch.texts if "text" in self.scorer.reads else [("", "")] * len(photos)
+        return [offer(photo, *own) for photo, own in zip(photos, texts, strict=True)]
 
     def believe(self, batch: Batch, scores: Scores, parents: list[Node]) -> tuple[Beliefs, list[bool]]:
         """Also says which rows are more strange than familiar."""
         if any(parents):
             scores = Scores(below(scores.log_probs, self.taxonomy, parents), scores.scored)
         spans = torch.tensor([self.taxonomy.spans[own] for own in parents])
-        weights = familiar(self.readers, [own.familiar(batch) for own in self.readers]).where(widths(spans) > 1, 1)
+        weights, (part, rows) = torch.ones(len(parents)), batch.doubtful or (batch, torch.arange(len(parents)))
+        if len(rows):
+            weights[rows] = familiar(self.readers, [own.familiar(part) for own in self.readers])
+        weights[widths(spans) == 1] = 1
         beliefs = self.calibration.believe(scores.top(), self.offers(batch), spans, self.taxonomy, weights)
         return beliefs, (scores.scored & (weights < 0.5)).tolist()
 
@@ -115,7 +121,7 @@ class Model:
         for answer in self.each_batch(products, "Predicting", lambda batch: self.answer(batch, ask), spread):
             if answer.shortfall not in told:
                 told.add(answer.shortfall)
-                say(f"{answer.shortfall}, so such rows get no safe_category. Ask for less, or add --trusted TABLE.")
+                say(f"{answer.shortfall}, so no new node is safe for such rows. Ask for less, or add --trusted TABLE.")
             yield answer
 
     def _parent(self, named: Node) -> tuple[Node, str]:
@@ -140,7 +146,8 @@ class Model:
             start, end = self.taxonomy.spans[parents[row]]
             ranked = zip(best[row][: end - start], chances[row], strict=False)
             paths = [(leaves[leaf], round(chance, CONFIDENCE_DIGITS)) for leaf, chance in ranked]
-            depth, shortfall = safe[row]
+            # Below the point where a known parent leaves the tree, every node contradicts it.
+            depth, shortfall = (len(parents[row]), "") if found[product.parent][1] else safe[row]
             answers.append(
                 Answer(product.id, paths, note, paths[0][0][:depth], shortfall)
                 if scored

@@ -11,8 +11,8 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from pmtl_lightning.config import Modality
+from pmtl_lightning.files import reading_stored
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
-from pmtl_lightning.model.weights import reading_stored
 from pmtl_lightning.networks.ngrams import count_ngrams, margins, weigh
 from pmtl_lightning.networks.score_fusion import branches
 
@@ -27,8 +27,8 @@ def leaf_margins(features: csr_array, weights: csr_array, parents: Tensor) -> Te
 
 
 def known_shares(counts: csr_array, known: np.ndarray) -> np.ndarray:
-    """How much of each row's n-grams falls into buckets for which `known` is not zero."""
-    met = csr_array((counts.data * (known[counts.indices] != 0), counts.indices, counts.indptr), counts.shape)
+    """How much of each row's n-grams falls into buckets for which `known` is positive."""
+    met = csr_array((counts.data * (known[counts.indices] > 0), counts.indices, counts.indptr), counts.shape)
     return np.asarray(met.sum(1) / counts.sum(1).clip(min=1e-9))
 
 

@@ -67,7 +67,9 @@ class _Graph(nn.Module):
             return (log_probs,)
         if remapping := self.model.manifest.remapping:
             log_probs = remapping(log_probs)
-        curve = torch.tensor([self.model.calibration.of(offer(self.reads)).curve])
+        curve = torch.tensor(
+            [self.model.calibration.of(offer("image" in self.reads, *["text" in self.reads] * 2)).curve]
+        )
         best, leaves = log_probs.topk(min(TOP_LEAVES, log_probs.shape[1]))
         chances = calibrated(leaves, best, torch.tensor([self.model.taxonomy.spans[()]]), curve)[0]
         weights = [judge(own) for judge, own in zip(self.familiarities, features, strict=True)]
@@ -109,6 +111,7 @@ def _member_name(model: Model, scorer: Scorer) -> str:
 
 def _write(graph: _Graph, model: Model, path: Path) -> dict[str, Any]:
     import onnxruntime
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     say(f"Writing {path.name}")
     kinds = ["pixels" if "image" in own.reads else "tokens" for own in graph.sources]
@@ -122,9 +125,12 @@ def _write(graph: _Graph, model: Model, path: Path) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             options: dict[str, Any] = {"input_names": names, "output_names": list(outputs), "verbose": False}
-            torch.onnx.export(graph, graph.sample(2), path, dynamic_shapes=(shapes,), external_data=False, **options)
+            program = torch.onnx.export(graph, graph.sample(2), dynamic_shapes=(shapes,), **options)
     except torch.onnx.OnnxExporterError as error:
         raise InputError(f"torch cannot write {path.name}: {first_line(error)} Leave out --onnx.") from error
+    assert program
+    ClearMetadataAndDocStringPass()(program.model)  # they hold stack traces, with this machine's paths
+    program.save(path, external_data=False)
     session, gap = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0
     for sample in map(graph.sample, (1, 3)):
         theirs = session.run(None, {name: own.numpy() for name, own in zip(names, sample, strict=True)})[0]

@@ -1,6 +1,6 @@
 """What every kind of model takes and gives."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pmtl_lightning.catalog.images import Decoded, first_readable
 from pmtl_lightning.catalog.products import Product
+from pmtl_lightning.catalog.seen import text_digest
 from pmtl_lightning.catalog.storage import Remote
 from pmtl_lightning.catalog.text import text_key
 from pmtl_lightning.config import TOP_LEAVES, Modality
@@ -56,6 +57,19 @@ class Batch:
         self.products = products
         self.photos: list[Decoded] = []
         self.features: dict[object, tuple[Any, Tensor]] = {}  # by member, for models that share one
+        self.doubtful: tuple[Batch, Tensor] | None = None  # after a cascade, the rows that all its members saw
+
+    def subset(self, rows: Tensor) -> "Batch":
+        """With the texts and the encoders' features that are at hand."""
+        places = rows.tolist()
+        part = Batch([self.products[row] for row in places])
+        part.texts = [self.texts[row] for row in places]
+        part.features = {
+            member: (own[rows], present[rows])
+            for member, (own, present) in self.features.items()
+            if isinstance(own, Tensor)
+        }
+        return part
 
     @cached_property
     def texts(self) -> list[tuple[str, str]]:
@@ -74,17 +88,15 @@ class Batch:
         stacked = np.stack(squares) if squares else np.zeros((0, size, size, 3), np.uint8)
         return torch.from_numpy(stacked), torch.tensor([photo.pixels is not None for photo in self.photos])
 
-    def has(self, modality: Modality) -> list[bool]:
-        """Ask once the batch is scored."""
-        if modality == "text":
-            return [any(pair) for pair in self.texts]
-        return [photo.pixels is not None for photo in self.photos]
-
     def keys(self, modality: Modality) -> list[int]:
         """A digest of each row's text, or of its photo once that is decoded. It is 0 for none."""
         return (
             [photo.digest for photo in self.photos] if modality == "image" else [text_key(*own) for own in self.texts]
         )
+
+    def were_seen(self, seen: Container[int]) -> list[bool]:
+        photos = [photo.digest for photo in self.photos] or [0] * len(self.products)
+        return [photo in seen or text_digest(*texts) in seen for photo, texts in zip(photos, self.texts, strict=True)]
 
     def note(self, row: int, reads: Collection[Modality], titles: bool) -> str:
         """Why the row was degraded or not scored. `titles` says whether the model learnt from titles."""
@@ -125,6 +137,7 @@ class Loader:
     folder: Path
     taxonomy: Taxonomy
     device: torch.device
+    exact: bool = False  # in float32, whatever the model asks for
     loaded: dict[str, Scorer] = field(default_factory=dict)
 
     def load(self, description: dict[str, Any], member: str = "") -> Scorer:

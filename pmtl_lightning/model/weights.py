@@ -1,19 +1,15 @@
 """Networks on disk, as safetensors. They load with no network and no model cache."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
-from zipfile import BadZipFile
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from pmtl_lightning.config import Extractor, Level
-from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import link_or_copy
+from pmtl_lightning.files import link_or_copy, reading_stored
 from pmtl_lightning.networks.encoder import quiet_transformers
 
 S = TypeVar("S", Level, Extractor)
@@ -21,14 +17,6 @@ N = TypeVar("N", bound=nn.Module)
 
 BACKBONE = "encoder.network."
 FAMILIARITY_FILE = "familiarity.safetensors"
-
-
-@contextmanager
-def reading_stored(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, SafetensorError, RuntimeError, KeyError, ValueError, BadZipFile) as error:
-        raise InputError(f"{path} is missing or damaged: {error}") from error
 
 
 def save_weights(module: nn.Module, path: Path, without: str | tuple[()] = ()) -> None:

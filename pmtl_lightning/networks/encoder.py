@@ -20,6 +20,8 @@ class Encoder(nn.Module):
 
     width: int
     is_transformer: bool
+    # In bf16, a row's features move with the shape of its batch. With this, that shape depends on the row alone.
+    steady = False
 
     def __init__(self, settings: config.Encoder, network: nn.Module, hub_repository: str | None) -> None:
         super().__init__()
@@ -52,6 +54,11 @@ class Encoder(nn.Module):
     def save_preprocessing(self, folder: Path) -> None:
         """Write what a transformer needs beside its weights."""
         raise NotImplementedError
+
+
+def filled(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """With copies of the last row, up to `count`."""
+    return rows[torch.arange(count).clamp(max=len(rows) - 1)]
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from pmtl_lightning.config import ImageEncoder
 from pmtl_lightning.errors import InputError, first_line, unknown_name
 from pmtl_lightning.files import write_json
-from pmtl_lightning.networks.encoder import Encoder, hub_source, load_transformer, loading
+from pmtl_lightning.networks.encoder import Encoder, filled, hub_source, load_transformer, loading
 
 TORCHVISION = "torchvision/"
 CONV4_SIZE = 84
 # A CPU is quickest on batches whose activations fit its cache, and a GPU on large ones.
 PIXELS_AT_ONCE = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
+STEADY_PIXELS = 80_000
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,12 @@ class PooledEncoder(Encoder):
     @torch.no_grad()
     def embed(self, pixels: Tensor) -> Tensor:
         """Features, on the CPU, of any number of decoded photos."""
-        return torch.cat([torch.zeros(0, self.width), *(self(images).cpu() for images in self.batches(pixels))])
+        if self.steady:
+            count = max(1, STEADY_PIXELS // self.size**2)
+            parts = (self(as_images(filled(part, count)))[: len(part)] for part in pixels.split(count) if len(part))
+        else:
+            parts = (self(images).cpu() for images in self.batches(pixels))
+        return torch.cat([torch.zeros(0, self.width), *parts])
 
     def save_preprocessing(self, folder: Path) -> None:
         described = {"image_mean": self.mean.flatten().tolist(), "image_std": self.std.flatten().tolist()}

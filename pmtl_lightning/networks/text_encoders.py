@@ -7,13 +7,15 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pmtl_lightning.config import TextEncoder
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.networks.encoder import Encoder, hub_source, load_transformer, loading, quiet_transformers
+from pmtl_lightning.networks.encoder import Encoder, filled, hub_source, load_transformer, loading, quiet_transformers
 
 PADDING = -1
 TEXTS_AT_ONCE = 64
+STEADY_TOKENS, LENGTH_STEP = 192, 4
 # Far more than any tokenizer puts into one token, so that a very long text is cut before it is tokenized.
 CHARACTERS_PER_TOKEN = 32
 WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\S")
@@ -90,11 +92,18 @@ class SentenceEncoder(Encoder):
     def embed(self, texts: Sequence[str]) -> Tensor:
         """Features, on the CPU, of any number of texts. Like lengths go together, to waste little on padding."""
         features = torch.zeros(len(texts), self.width)
-        if texts:
-            tokens = self.tokenize(texts)
-            lengths = (tokens != PADDING).sum(1)
+        if not texts:
+            return features
+        tokens = self.tokenize(texts)
+        lengths = (tokens != PADDING).sum(1).clamp(min=1)
+        if self.steady:
+            tokens, lengths = F.pad(tokens, (0, LENGTH_STEP), value=PADDING), (lengths // LENGTH_STEP + 1) * LENGTH_STEP
+            for length in lengths.unique().tolist():
+                for rows in (lengths == length).nonzero()[:, 0].split(count := max(1, STEADY_TOKENS // length)):
+                    features[rows] = self(filled(tokens[rows, : min(length, self.max_tokens)], count))[: len(rows)]
+        else:
             for rows in lengths.argsort(stable=True).split(TEXTS_AT_ONCE):
-                features[rows] = self(tokens[rows, : max(1, int(lengths[rows].max()))].to(self.device)).cpu()
+                features[rows] = self(tokens[rows, : int(lengths[rows].max())].to(self.device)).cpu()
         return features
 
     def save_preprocessing(self, folder: Path) -> None:

@@ -6,12 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pmtl_lightning.catalog.images import first_readable, thumbnail
+from pmtl_lightning.catalog.images import CHECK_SIZE, first_readable, thumbnail
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.catalog.rows import Rows, read_rows
-from pmtl_lightning.catalog.survey import CHECK_SIZE
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.audit import SUSPECT, Doubt, Pair, Twins, blurred_pairs, doubts, identical_products
 from pmtl_lightning.evaluation.report import Example
@@ -64,17 +63,11 @@ class _Auditor:
     def _place_of(self) -> dict[int, int]:
         return {row.number: place for place, row in enumerate(self.earlier.rows)}
 
-    @cached_property
-    def _by_title(self) -> dict[str, Row]:
-        return {row.title: row for row in self.earlier.rows if row.title}
-
     def trained_as(self, row: Row) -> int | None:
         """The prepared row that this one is, though it may have been edited, or the table may lack a column."""
-        old = self.earlier.find(row, has_ids=True) or self.earlier.by_id.get(row.id)
-        if not (
-            old and ((row.title or row.details) == (old.title or old.details) != "" or row.photo == old.photo != 0)
-        ):
-            old = None if row.photo else self._by_title.get(row.title)
+        old = self.earlier.find(row, has_ids=True)
+        if not (old and any(own and own == theirs for own, theirs in zip(row.parts, old.parts, strict=True))):
+            old = self.earlier.find(row, has_ids=False)  # the id has passed to another product
         return old and self._place_of[old.number]
 
     def judges(self) -> list[Path]:

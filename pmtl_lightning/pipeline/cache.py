@@ -72,6 +72,9 @@ class Cache:
         finally:
             user.release()
 
+    def pixel_entries(self) -> list[Path]:
+        return [entry for folder in (self.path, *self.lenders) for entry in folder.glob("pixels-*")]
+
     def make_room(self, needed: int, what: str) -> None:
         if not needed:
             return

@@ -9,19 +9,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pmtl_lightning.catalog import splits
-from pmtl_lightning.catalog.pixels import PIXELS_FILE, decoded_before, photo_keys, read_pixels, write_pixels
+from pmtl_lightning.catalog.pixels import PIXELS_FILE, read_pixels, squares_of, write_pixels
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.catalog.row import Row
+from pmtl_lightning.catalog.seen import digests_of, load_seen, save_seen
 from pmtl_lightning.config import Modality, Trained
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
-from pmtl_lightning.evaluation.seen import digests_of, load_seen, save_seen
 from pmtl_lightning.files import digest, digest_files, locked, write_json
 from pmtl_lightning.graph import Step, is_quick
 from pmtl_lightning.model.folder import MEMBERS
@@ -174,10 +175,9 @@ class Context:
         def ensure() -> None:
             with locked(entry / "lock", "Another job is decoding these photos. Waiting for it."):
                 if not (entry / PIXELS_FILE).exists():
-                    others = (own for folder in (cache.path, *cache.lenders) for own in folder.glob("pixels-*"))
-                    before = decoded_before(others, photo_keys(rows), size)
+                    squares = squares_of(self.job.origins, rows, size, cache.pixel_entries())
                     cache.make_room(len(rows) * size * size * 3, "The decoded photos")
-                    write_pixels(entry, self.job.origins, rows, size, before)
+                    write_pixels(entry, rows, size, squares)
 
         self.ranks.on_first(ensure)
         return read_pixels(entry, size)
@@ -270,7 +270,10 @@ class Context:
         for parent in self.step.inputs if not self.step.depth else ():  # a fusion knows what its members learnt
             theirs = Manifest.load(self.job.folder.stage(parent)).sizes
             sizes = list(map(max, sizes, theirs))
-        Manifest(self.taxonomy, data.columns, description, titles, data.root, sizes, remapping).save(self.folder)
+        root = (
+            None if "@" in urlsplit(data.root or "").netloc else data.root
+        )  # a model travels, and a password must not
+        Manifest(self.taxonomy, data.columns, description, titles, root, sizes, remapping).save(self.folder)
         seen = digests_of((self.prepared.rows[row] for row in self.spans), self.step.reads)
         teachers = [self.job.folder.stage(name) for name in self.step.inputs]
         if self.start and (remapping or not is_quick(self.step.settings)):

@@ -1,14 +1,28 @@
 """`export`: a model's own files, without the run's records, in a folder that appears only when it is whole."""
 
 import shutil
-import uuid
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import copy_files, digest_files, flush_tree, naming_a_full_disk, read_json, write_json
-from pmtl_lightning.model.folder import CALIBRATION_FILE, EXPORT_FILE, MODEL_FORMAT, ONNX, find_model, model_files
+from pmtl_lightning.files import (
+    copy_files,
+    digest_files,
+    filling,
+    flush_tree,
+    read_json,
+    write_json,
+)
+from pmtl_lightning.model.folder import (
+    CALIBRATION_FILE,
+    EXPORT_FILE,
+    MODEL_FILE,
+    MODEL_FORMAT,
+    ONNX,
+    find_model,
+    model_files,
+)
 from pmtl_lightning.pipeline.inference import trusting
 
 if TYPE_CHECKING:
@@ -21,21 +35,13 @@ def export(source: Path, out: Path, onnx: bool, trusted: "Rows | None") -> dict[
         raise InputError(f"{out} and the model's own folder overlap. Name another folder.")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         _require_only_an_export(out)
-    draft, old = (out.with_name(f".{out.name}.{uuid.uuid4().hex[:12]}.tmp") for _ in range(2))
-    try:
-        with naming_a_full_disk(out):
-            summary = _write(folder, draft, onnx, trusted)
-        if out.exists():
-            out.rename(old)
-        draft.rename(out)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return summary
+    with filling(out, last=MODEL_FILE) as draft:
+        return _write(folder, draft, onnx, trusted)
 
 
 def _require_only_an_export(out: Path) -> None:
-    own = read_json(out / EXPORT_FILE).get("files", []) if (out / EXPORT_FILE).is_file() else []
+    stamp = read_json(out / EXPORT_FILE) if (out / EXPORT_FILE).is_file() else None
+    own = stamp.get("files", []) if isinstance(stamp, dict) else []
     held = (path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
     if not own or set(held) - {*own, EXPORT_FILE}:
         raise InputError(f"{out} holds other files than an export's, which would be lost. Name a new folder.")
@@ -45,7 +51,7 @@ def _write(folder: Path, draft: Path, onnx: bool, trusted: "Rows | None") -> dic
     from pmtl_lightning.model.model import Model
 
     copy_files(folder, model_files(folder), draft, shutil.copyfile)
-    model = trusting(Model(draft, "cpu" if onnx else None), trusted)  # the copy, which shows that it is whole
+    model = trusting(Model(draft), trusted)  # the copy, which shows that it is whole
     model.calibration.save(draft / CALIBRATION_FILE)
     summary: dict[str, Any] = {
         "format": MODEL_FORMAT,
@@ -55,7 +61,7 @@ def _write(folder: Path, draft: Path, onnx: bool, trusted: "Rows | None") -> dic
     if onnx:
         from pmtl_lightning.model.onnx_graphs import write_graphs
 
-        summary["onnx"] = write_graphs(model, draft / ONNX)
+        summary["onnx"] = write_graphs(Model(draft, "cpu", exact=True), draft / ONNX)
     files = sorted(path for path in draft.rglob("*") if path.is_file())
     summary["bytes"] = sum(path.stat().st_size for path in files)
     summary["files"] = [path.relative_to(draft).as_posix() for path in files]

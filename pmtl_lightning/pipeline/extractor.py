@@ -52,8 +52,7 @@ def build(context: Context) -> Record:
 
     if tunes:
         _fine_tune(context, network)
-        pixels = context.pixels(encoder.size) if isinstance(encoder, PooledEncoder) else None
-        features = features_of(context, encoder, context.unspent, pixels)
+        features = features_of(context, encoder, context.unspent)
         context.report(lambda rows: Scores(network.log_probs(features.read(rows)), features.present(rows)))
         return context.ranks.on_first(lambda: store(context))
     features = features_of(context, encoder, sorted({*context.unspent, *context.spans}))
@@ -78,7 +77,9 @@ def _network(context: Context, settings: Extractor, tunes: bool) -> ExtractorNet
     if tunes:
         solved = isinstance(network.head, PrototypeHead)
         network.head = (
-            network.new_head(len(leaves)) if solved else matched(network.head, manifest.trained.leaves, leaves)
+            network.new_head(len(leaves))
+            if solved
+            else matched(network.head, manifest.trained.leaves, leaves, manifest.renamed())
         )
     return network.train(tunes)
 

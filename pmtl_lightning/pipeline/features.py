@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmtl_lightning.catalog.pixels import decoded_photos
+from pmtl_lightning.catalog.pixels import squares_of
 from pmtl_lightning.catalog.text import as_sentence, text_key
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
@@ -23,10 +23,8 @@ PHOTOS_AT_ONCE = 128
 SHARD_ROWS = 65_536
 
 
-def features_of(
-    context: Context, encoder: PooledEncoder | SentenceEncoder, wanted: Sequence[int], pixels: np.ndarray | None = None
-) -> Features:
-    """Every rank calls this. What an interrupted run had computed is kept. `pixels` spares decoding the photos."""
+def features_of(context: Context, encoder: PooledEncoder | SentenceEncoder, wanted: Sequence[int]) -> Features:
+    """Every rank calls this. What an interrupted run had computed is kept."""
     rows, ranks = context.prepared.rows, context.ranks
     keys = np.array(
         [row.photo if isinstance(encoder, PooledEncoder) else text_key(row.title, row.details) for row in rows],
@@ -48,7 +46,7 @@ def features_of(
     mixed = encoder.in_bf16() if own and precision(machine, ranks.device) == "bf16-mixed" else nullcontext()
     done, saved, held = 0, time.monotonic(), []
     with mixed, Progress(f"{context.step.name}, features", len(own)) as progress:
-        for features in _embedded(context, encoder.eval(), pixels, own):
+        for features in _embedded(context, encoder.eval(), own):
             held.append(features)
             progress.advance(len(features))
             count = sum(map(len, held))
@@ -64,18 +62,12 @@ def features_of(
     return found
 
 
-def _embedded(
-    context: Context, encoder: PooledEncoder | SentenceEncoder, pixels: np.ndarray | None, places: Sequence[int]
-) -> Iterator[Tensor]:
+def _embedded(context: Context, encoder: PooledEncoder | SentenceEncoder, places: Sequence[int]) -> Iterator[Tensor]:
     rows = [context.prepared.rows[place] for place in places]
     if isinstance(encoder, SentenceEncoder):
         for start in range(0, len(rows), TEXTS_AT_ONCE):
             yield encoder.embed([as_sentence(row.title, row.details) for row in rows[start : start + TEXTS_AT_ONCE]])
     else:
-        photos = (
-            decoded_photos(context.job.origins, rows, encoder.size)
-            if pixels is None
-            else map(pixels.__getitem__, places)
-        )
+        photos = squares_of(context.job.origins, rows, encoder.size, context.job.cache.pixel_entries())
         for squares in chunks(photos, PHOTOS_AT_ONCE):
             yield encoder.embed(torch.from_numpy(np.stack(squares)))

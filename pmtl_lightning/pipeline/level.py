@@ -40,7 +40,7 @@ def build(context: Context) -> Record:
     pixels = context.pixels(chain.encoder.size)
     # Below one backbone for each parent, what a row inherits depends on the network that asks.
     cacheable = settings.ancestors == "cached" and all(len(level) == 1 for level in chain.levels[:-1])
-    cached = [features_of(context, encoder, rows.tolist(), pixels) for encoder in chain.ancestors() if cacheable]
+    cached = [features_of(context, encoder, rows.tolist()) for encoder in chain.ancestors() if cacheable]
 
     def fetch(picks: np.ndarray) -> dict[str, Tensor]:
         batch = {"pixels": torch.from_numpy(pixels[rows[picks]]), "paths": paths[picks]}
@@ -113,7 +113,12 @@ def _chain(context: Context, settings: Level) -> Chain:
     manifest = Manifest.load(context.start.folder)
     old = trained_on(manifest.scorer, manifest.trained)
     levels = list(enumerate(load_levels(context.start.folder, manifest.scorer, old), 1))[len(ancestors) :]
-    return Chain([*ancestors, *(matched_level(level, old, context.taxonomy, depth) for depth, level in levels)])
+    return Chain(
+        [
+            *ancestors,
+            *(matched_level(level, old, context.taxonomy, depth, manifest.renamed()) for depth, level in levels),
+        ]
+    )
 
 
 def _taught(context: Context, chain: Chain) -> tuple[np.ndarray, Tensor]:

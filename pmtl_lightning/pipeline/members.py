@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from pmtl_lightning.evaluation.seen import SEEN_FILE
+from pmtl_lightning.catalog.seen import SEEN_FILE
 from pmtl_lightning.files import link_or_copy
 from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.folder import MEMBERS

@@ -45,8 +45,10 @@ def _solve(context: Context) -> Record:
         list(in_threads(lambda start: count_ngrams(texts[start : start + TEXTS_AT_ONCE], bits), starts, chunk=1)), "csr"
     )
     frequency = np.bincount(counts[taught].indices, minlength=1 << bits)
-    # An n-gram that training never met has no weights, so it should not shrink the others either.
-    idf = np.where(frequency, np.sqrt(np.log((1 + len(taught)) / (1 + frequency)) + 1), 0).astype(np.float32)
+    # An n-gram that training never met shrinks the others as a held-out row's own do, or the model would be surer than
+    # its unseen scores. It has no weights, so the sign is free to mark it.
+    idf = np.sqrt(np.log((1 + len(taught)) / (1 + frequency.clip(min=1))) + 1).astype(np.float32)
+    idf[frequency == 0] *= -1
     if settings.view == "words":
         idf[len(idf) // 2 :] = 0
     omitted_by = np.concatenate([context.fits, np.full(len(leaves), FITS)])[taught]

@@ -49,11 +49,17 @@ def _defaults(settings: Stage) -> dict[str, Any]:
 
 def earlier_rows(run: RunFolder) -> Earlier:
     from pmtl_lightning.catalog.prepared import Prepared
+    from pmtl_lightning.catalog.seen import load_seen
 
     stored = read_json(run.stage("prepare") / SOURCES_FILE)
-    return Earlier(
-        Prepared.load(run.stage("prepare")).rows, stored["catalog"]["has_ids"], stored["sources"]["converted"]
-    )
+    records = {folder: run.finished(folder.name) or {} for folder in run.path.iterdir() if folder.is_dir()}
+    tuned = [
+        folder
+        for folder, own in records.items()
+        if own.get("kind") in ("level", "text", "image") and own["step"]["spent"]
+    ]
+    rows, learnt = Prepared.load(run.stage("prepare")).rows, set().union(*map(load_seen, tuned))
+    return Earlier(rows, stored["catalog"]["has_ids"], stored["sources"]["converted"], learnt)
 
 
 class Planner:
@@ -185,6 +191,8 @@ class Planner:
             lent = lender.finished(step.name)
             if not lent or lent["inputs"]["prepare"] != kept["from"] or self._changes(step, lent, step.parents):
                 continue
+            if not all((self.folder.finished(name) or {})["start"] for name in step.inputs):
+                return None  # its weights would meet features that they have never seen
             if leaked := not is_quick(step.settings) and set(kept["left"]) & set(step.spent):
                 say(
                     f"{step.name} starts afresh: your split now holds out {min(leaked)} rows that {lender.path} learnt."

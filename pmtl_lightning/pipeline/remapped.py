@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from pmtl_lightning.catalog.prepared import Prepared
-from pmtl_lightning.evaluation.seen import SEEN_FILE
+from pmtl_lightning.catalog.seen import SEEN_FILE
 from pmtl_lightning.files import copy_files, link_or_copy, read_json
 from pmtl_lightning.model.folder import CALIBRATION_FILE, MODEL_FILE, model_files
 from pmtl_lightning.model.manifest import Manifest

@@ -61,7 +61,7 @@ def cases_of(folder: Path, rows: Sequence[Row], places: Sequence[int]) -> list[C
     for some in chunks(places, BATCH_ROWS):
         own = [rows[place] for place in some]
         outcomes = judge(unseen.scores(some, len(taxonomy.leaves)), [row.label for row in own], taxonomy)
-        offers = [offer(list(filter(row.has, reads))) for row in own]
+        offers = [offer(*row.offered(reads)) for row in own]
         root = torch.tensor([taxonomy.spans[()]] * len(some))
         along = calibration.believe(unseen.top(some), offers, root, taxonomy).along.tolist()
         cases += map(Case, some, (row.id for row in own), outcomes, along, offers)

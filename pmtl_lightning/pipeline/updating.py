@@ -1,6 +1,5 @@
 """`update`: a new run folder from an old one, with added rows or a changed tree. No encoder learns."""
 
-import shutil
 import uuid
 from collections import Counter
 from dataclasses import replace
@@ -16,8 +15,9 @@ from pmtl_lightning.catalog.sources import Sources
 from pmtl_lightning.catalog.survey import Survey, Surveyor
 from pmtl_lightning.config import Addition, Extractor, Fusion, Level, Location
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import digest, link_or_copy, read_json, write_json
+from pmtl_lightning.files import digest, filling, link_or_copy, read_json, write_json
 from pmtl_lightning.graph import SIDES, Step
+from pmtl_lightning.model.folder import RUN_FILE
 from pmtl_lightning.pipeline.building import build_stages
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.launch import on_ranks
@@ -47,18 +47,14 @@ def update(source: Path, out: Path, add: Location | None, mapping_file: Location
     if not (add or mapping_file):
         raise InputError("Name what has changed: --add TABLE, --mapping FILE, or both.")
     old, target = run_of(source, "update")
+    out = out.resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists already. An update replaces nothing, so name a new folder.")
-    if out.resolve().is_relative_to(old.stage(target).resolve()):
-        raise InputError(f"{out} is inside the old model. Name another folder.")
+    if out.is_relative_to(old.path):
+        raise InputError(f"{out} is inside the old run. Name another folder.")
     change = _Change(old, target, add, mapping_file)
-    draft = out.resolve().with_name(f".{out.resolve().name}.{uuid.uuid4().hex[:12]}.tmp")
-    try:
-        summary = change.build(RunFolder(draft), out.resolve().name)
-        draft.replace(out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return summary
+    with filling(out, last=RUN_FILE) as draft:
+        return change.build(RunFolder(draft), out.name)
 
 
 class _Change:
@@ -83,9 +79,7 @@ class _Change:
         added = additions(self.table) if self.table else []
         examples = [self.before.respell(row.label) for row in added] if add else None
         self.mapping = (
-            read_mapping(mapping_file, self.before, data.columns.separator, examples)
-            if mapping_file
-            else Mapping("", {})
+            read_mapping(mapping_file, self.before, data.columns.separator, examples) if mapping_file else Mapping("")
         )
         self.moved = {leaf: self.mapping(leaf) for leaf in self.before.leaves}
         ids = self.mapping.ids(self.before.ids)
@@ -101,6 +95,15 @@ class _Change:
         self.tree = Taxonomy((row.label for row in self.rows if row.side == splits.TRAIN), ids)
         if len(self.tree.leaves) < 2:
             raise InputError("The update leaves training rows in fewer than 2 categories.")
+        for leaf, end in self.moved.items():
+            if (
+                end not in self.tree.leaf_index
+                and len(below := self.tree.leaves[slice(*self.tree.spans.get(end, (0, 0)))]) == 1
+            ):
+                raise InputError(
+                    f"Every product of '{show(leaf)}' would now be taken for '{show(below[0])}'. "
+                    "A split needs examples of each part, or map that leaf to the new path."
+                )
         self.new_leaves = new_leaves(list(self.moved.values()), self.tree)
         self.steps = list(self._steps(target, {}).values())
         self.targets = {} if self.table else {step.name: self._targets(step) for step in self.steps}
@@ -137,7 +140,7 @@ class _Change:
         ends: dict[Node, set[Node]] = {}
         for leaf, new in self.moved.items():
             ends.setdefault(leaf[:depth], set()).update([new[:depth]] * bool(new))
-        for node in (node for node, own in ends.items() if len(own) > 1):
+        if node := next((node for node, own in ends.items() if len(own) > 1), None):
             raise InputError(
                 f"{step.name} stops at level {depth}, where this mapping splits '{show(node)}'. "
                 "A split needs examples, in --add TABLE."
@@ -163,7 +166,7 @@ class _Change:
         new.remember(target=self.target, profile=choices["profile"], cache=choices.get("cache"))
         self._prepare(new, {TARGETS_FILE: self.targets} if self.targets else {})
         if not choices.get("cache"):  # so that the next update needs neither the old run nor the old photos
-            for shard in self.old.cache.glob("features-*/*.npy"):
+            for shard in self.old.cache.glob(f"{'features' if self.table else '*'}-*/[!.]*.*"):
                 (entry := new.cache / shard.parent.name).mkdir(parents=True, exist_ok=True)
                 link_or_copy(shard, entry / shard.name)
         planner, builder = _Planner(job, thorough=False), "" if self.table else "remapped"
@@ -178,7 +181,9 @@ class _Change:
         found = Survey(len(self.rows), self.rows, self.tree, findings, [], sources, self.earlier.has_ids)
         started = {key: record[key] for key in ("kind", "settings", "seed", "step")}
         new.begin(
-            "prepare", {**started, "id": uuid.uuid4().hex[:12], "inputs": {"the data": found.digest()}}, resume=False
+            "prepare",
+            {**started, "id": uuid.uuid4().hex[:12], "inputs": {"the data": found.digest(), "an update": True}},
+            resume=False,
         )
         Prepared(self.rows, self.tree).save(folder := new.partial("prepare"))
         write_findings(found, folder)
@@ -220,7 +225,10 @@ class _Change:
         )
         report.write(new.path / REPORT_FILE)
         ends = Counter(filter(None, self.moved.values()))
-        changed = [(leaf, end) for leaf, end in self.moved.items() if end != leaf]
+        split = {leaf for leaf in self.moved if (rule := self.mapping.rule_for(leaf)) and rule.splits}
+        left = {leaf: end for leaf, end in self.moved.items() if leaf not in split}
+        changed = [(leaf, end) for leaf, end in left.items() if end != leaf and end in self.tree.leaf_index]
+        inner = self.tree.spans.keys() - self.tree.leaf_index.keys()
         sides = [read_json(run.stage(self.target) / METRICS_FILE) for run in (self.old, new)]
         side = "test" if "test" in sides[0] and "test" in sides[1] else "held-out"
         return {
@@ -228,9 +236,10 @@ class _Change:
             **{key: self.revision.counts[key] for key in ("rows_added", "rows_corrected", "rows_dropped")},
             "findings": read_json(new.stage("prepare") / SUMMARY_FILE)["findings"],
             "new_leaves": [show(leaf) for leaf in self.new_leaves],
-            "moved": {show(leaf): show(end) for leaf, end in changed if end and ends[end] == 1},
-            "merged": {show(leaf): show(end) for leaf, end in changed if end and ends[end] > 1},
-            "retired": [show(leaf) for leaf, end in changed if not end],
+            "moved": {show(leaf): show(end) for leaf, end in changed if ends[end] == 1},
+            "merged": {show(leaf): show(end) for leaf, end in changed if ends[end] > 1},
+            "split": [show(leaf) for leaf, end in self.moved.items() if leaf in split or (end and end in inner)],
+            "retired": [show(leaf) for leaf, end in left.items() if not end or end not in self.tree.spans],
             "side": side,
             **{
                 when: {key: own[side][key] for key in ("rows", "accuracy", "macro_f1")}

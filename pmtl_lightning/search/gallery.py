@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pmtl_lightning.files import read_json, write_json
-from pmtl_lightning.model.weights import reading_stored
+from pmtl_lightning.files import read_json, reading_stored, write_json
 from pmtl_lightning.search.vectors import ROWS_AT_ONCE, VECTORS_FILE, Span, Vectors
 from pmtl_lightning.taxonomy import Node, commonest_spellings, lineage, node_key, show
 

@@ -64,6 +64,8 @@ async def _refused(request: Request, error: Exception) -> Response:
         return problem(422, str(error))
     if isinstance(error.body, bytes):
         return problem(422, "This route takes JSON, with Content-Type: application/json. Files go to its /upload.")
+    if (first := error.errors()[0])["type"] == "json_invalid":
+        return problem(422, f"The body is not JSON: {first['ctx']['error']}, at character {first['loc'][-1]}.")
     # Not the library's own answer, which would send the whole input back.
     faults = (f"{'.'.join(map(str, own['loc'][1:])) or 'body'}: {own['msg']}" for own in error.errors()[:5])
     return problem(422, "; ".join(faults))
@@ -81,8 +83,10 @@ def _add_prediction(app: FastAPI, service: Service) -> None:
         return await one(service.product(asked, asked.image), asked)
 
     @app.post("/predict/upload", response_model=messages.Prediction, **POST)
-    async def predict_upload(asked: Annotated[messages.PredictUpload, Multipart]) -> Any:
-        return await one(service.product(asked, await asked.image.read() if asked.image else None), asked)
+    async def predict_upload(asked: Annotated[messages.PredictUpload, Multipart], request: Request) -> Any:
+        if "json" in request.headers.get("content-type", ""):
+            raise InputError("This route takes a form. JSON goes to /predict.")
+        return await one(service.product(asked, *[await own.read() for own in asked.image]), asked)
 
     @app.post("/predict/batch", response_model=messages.Predictions, **POST)
     async def predict_batch(asked: messages.PredictBatch) -> Any:

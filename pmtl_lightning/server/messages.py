@@ -20,7 +20,13 @@ def _decoded(text: Any) -> bytes:
         raise ValueError("a photo is its file's bytes in base64. Paths and URLs are never read") from None
 
 
-Name = Annotated[str, Field(max_length=1000)]
+def _no_fraction(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError("send this as a string, since 1.10 would come back as 1.1")
+    return value
+
+
+Name = Annotated[str, Field(max_length=1000), BeforeValidator(_no_fraction)]
 Text = Annotated[str, Field(max_length=MOST_CHARACTERS)]
 Base64 = Annotated[bytes, BeforeValidator(_decoded), WithJsonSchema({"type": "string", "format": "byte"})]
 
@@ -44,7 +50,7 @@ class PredictOne(Ask, Item):
 
 
 class PredictUpload(Ask, Words):
-    image: UploadFile | None = None
+    image: list[UploadFile] = Field([], description="Of several, the first readable one is used.")
 
 
 class PredictBatch(Ask):

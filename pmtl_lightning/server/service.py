@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from pmtl_lightning.catalog.column_names import plain_name
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
     from pmtl_lightning.search.index import Index
 
 
-def _photos(image: bytes | None) -> tuple[bytes, ...]:
-    return (image,) if image else ()
-
-
 class Service:
     def __init__(self, model: Model, index: "Index | None", queue: int) -> None:
         self.model, self.index, self.metrics = model, index, Metrics()
@@ -33,15 +30,15 @@ class Service:
         # Compiled code and lazy imports load now, not in the first client's time.
         self.batcher.thread.submit(model.answer, Batch([Product(0, "", "warm up")]), Ask(min_precision=0.9)).result()
 
-    def product(self, words: Words, image: bytes | None) -> Product:
+    def product(self, words: Words, *images: bytes | None) -> Product:
         others = {plain_name(name): text for name, text in words.text.items()} if isinstance(words, Item) else {}
         for name in others.keys() - set(self.text_columns):
             if self.text_columns:
                 raise unknown_name("text column", name, self.text_columns)
             raise InputError(f"The model was trained with no further text column, such as '{name}'.")
         details = tuple(map(cell_text, [*map(others.get, self.text_columns), words.description]))
-        parent = tuple(filter(None, split_either(words.parent or "", self.model.columns.separator)))
-        return Product(0, words.id or "", cell_text(words.title), details, _photos(image), parent=parent)
+        parent = tuple(takewhile(bool, split_either(words.parent or "", self.model.columns.separator)))
+        return Product(0, words.id or "", cell_text(words.title), details, tuple(filter(None, images)), parent=parent)
 
     async def predict(self, products: Sequence[Product], asked: Ask) -> list[dict[str, Any]]:
         ask = Ask(min_precision=asked.min_precision, top_k=asked.top_k)
@@ -88,7 +85,7 @@ class Service:
             if own.text is not None:
                 products["text"][place] = Product(0, own.text, own.text)
             elif own.image is not None:
-                products["image"][place] = Product(0, "photo", photos=_photos(own.image))
+                products["image"][place] = Product(0, "photo", photos=(own.image,))
         for by, found in products.items():
             if found:
                 answers.update(zip(found, index.answer_products(list(found.values()), by, settings), strict=True))

@@ -9,18 +9,17 @@ from safetensors.numpy import load_file, save_file
 
 from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.config import Modality
-from pmtl_lightning.model.scorer import Batch
-from pmtl_lightning.model.weights import reading_stored
+from pmtl_lightning.files import reading_stored
 
 SEEN_FILE = "seen.safetensors"
 
 
-def _text_digest(title: str, details: str) -> int:
+def text_digest(title: str, details: str) -> int:
     return xxhash.xxh3_64_intdigest((title or details).casefold().encode()) if title or details else 0
 
 
 def digests_of(rows: Iterable[Row], reads: Collection[Modality]) -> set[int]:
-    pairs = ((row.photo * ("image" in reads), _text_digest(row.title, row.details) * ("text" in reads)) for row in rows)
+    pairs = ((row.photo * ("image" in reads), text_digest(row.title, row.details) * ("text" in reads)) for row in rows)
     return {digest for pair in pairs for digest in pair if digest}
 
 
@@ -31,8 +30,3 @@ def save_seen(folder: Path, digests: set[int]) -> None:
 def load_seen(folder: Path) -> set[int]:
     with reading_stored(folder / SEEN_FILE):
         return set(load_file(folder / SEEN_FILE)["digests"].tolist())
-
-
-def were_seen(batch: Batch, seen: set[int]) -> list[bool]:
-    photos = [photo.digest for photo in batch.photos] or [0] * len(batch.products)
-    return [photo in seen or _text_digest(*texts) in seen for photo, texts in zip(photos, batch.texts, strict=True)]
