@@ -146,6 +146,7 @@ def predict(
     root: str | None = None,
 ) -> dict[str, int]:
     """Stream predictions into a CSV, Parquet or JSON Lines file. Returns how many rows got each note, or none."""
+    from pmtl_lightning.catalog.output import writer_for
     from pmtl_lightning.config import Ask
     from pmtl_lightning.pipeline import inference
     from pmtl_lightning.recipes import validate
@@ -153,7 +154,8 @@ def predict(
     ask = validate(Ask, {"min_precision": min_precision, "top_k": top_k})
     if trusted is not None and not min_precision:
         raise InputError("--trusted goes with --min-precision.")
-    work = partial(inference.predict, rows, _output(out, rows, trusted), ask, parent_column, trusted)
+    writer_for(path := _output(out, rows, trusted))
+    work = partial(inference.predict, rows, path, ask, parent_column, trusted)
     return inference.with_model(_path_or_model(model), devices, root, work)
 
 

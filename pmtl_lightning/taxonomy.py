@@ -11,12 +11,13 @@ Node = tuple[str, ...]
 
 MAX_DEPTH = 12
 _PLAIN = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x2013: "-", 0x2014: "-", 0x200B: "", 0xFEFF: ""}
+_TYPESET = re.compile(f"[{''.join(map(chr, _PLAIN))}]")  # `str.translate` is ten times as slow
 
 
 def as_typed(text: str) -> str:
     """The text without what editors change unasked: spacing, curly quotes, dashes and the encoding of accents."""
     if not text.isascii():
-        text = unicodedata.normalize("NFC", text).translate(_PLAIN)
+        text = _TYPESET.sub(lambda mark: _PLAIN[ord(mark[0])], unicodedata.normalize("NFC", text))
     return " ".join(text.split())
 
 

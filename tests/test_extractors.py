@@ -52,6 +52,24 @@ def vision_model(folder, kind):
     return {"name": f"some/{kind}", "pretrained": True, "weights": folder, "size": 16}
 
 
+def test_in_bf16_a_rows_features_do_not_depend_on_its_batch(camembert, tmp_path):
+    titles = [
+        " ".join(row["title"].split()[: 1 + number % 5] * 2) for number, row in enumerate(generated_records()[:50])
+    ]
+    photos = torch.randint(256, (50, 16, 16, 3), dtype=torch.uint8)
+    for settings, rows in [
+        (TextEncoder(**camembert), titles),
+        (ImageEncoder(**vision_model(tmp_path / "v", "siglip")), photos),
+    ]:
+        encoder = new_encoder(settings).eval()
+        exact, encoder.steady = encoder.embed(rows), True
+        assert torch.allclose(encoder.embed(rows), exact, atol=1e-4)
+        with encoder.in_bf16():
+            assert torch.equal(
+                encoder.embed(rows)[:9], torch.cat([encoder.embed(rows[row : row + 1]) for row in range(9)])
+            )
+
+
 def test_camembert_is_fine_tuned_and_then_needs_only_its_own_folder(camembert):
     result = run("fe-text", recipe="cbb-fe", configs="tiny", settings={"stages.fe-text.encoder": camembert})
     before = load_file(camembert["weights"] / "model.safetensors")["roberta.encoder.layer.0.output.dense.weight"]

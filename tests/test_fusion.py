@@ -20,6 +20,7 @@ from pmtl_lightning.pipeline import features
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.plan import Planner
 from pmtl_lightning.pipeline.unseen import Unseen
+from pmtl_lightning.training.gates import choose_gates
 
 METHODS = ["scores", "highway", "lmf", "concat"]
 
@@ -289,3 +290,27 @@ def test_a_catalog_in_which_no_row_has_both_modalities(tmp_path, rows):
         ]
 
     assert evaluate(run(data=write_catalog(tmp_path, apart), configs="tiny"), rows)["leaf_accuracy"] > 0.9
+
+
+def test_a_photo_is_embedded_only_where_the_title_leaves_doubt_and_is_checked_all_the_same(fused, rows, monkeypatch):
+    model, embedded = load(fused), []
+    encoder = model.members["fe-image"].network.encoder
+    embed = encoder.embed
+    monkeypatch.setattr(encoder, "embed", lambda pixels: embedded.append(len(pixels)) or embed(pixels))
+    rows[3] |= {"title": "Acme 1003"}
+    rows[5] |= {"image": b"broken"}
+    answers = model.predict(rows)
+    assert list(answers.category) == [row["category"] for row in rows]
+    assert (sum(embedded), answers.note[5]) == (1, "photo is damaged or not an image")
+    alone = [model.predict([row]).confidence[0] for row in rows[:8]]
+    assert alone == pytest.approx(list(answers.confidence[:8]), abs=0.001)
+
+
+def test_a_gate_is_as_high_as_the_budget_needs():
+    torch.manual_seed(0)
+    whole = torch.ones(4000, 3)
+    honest = torch.rand(4000).pow(0.05)
+    for chances, gates in [(torch.ones(4000), [0.9]), (honest.where(honest < 0.98, 1), [0.98]), (honest * 0.9, [])]:
+        tier = torch.stack([honest, (torch.rand(4000) < chances).float(), chances], 1)
+        assert [gate.threshold for gate in choose_gates([[0]], [tier, whole], 0.0002)] == gates
+    assert choose_gates([[0]], [whole[:100], whole[:100]], 0.001) == []

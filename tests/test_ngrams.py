@@ -8,7 +8,8 @@ from scipy.optimize import minimize
 
 from pmtl_lightning import evaluate, load, run
 from pmtl_lightning.config import Ngram
-from pmtl_lightning.networks.ngrams import count_ngrams, margins, weigh
+from pmtl_lightning.networks.ngrams import count_ngrams, weigh
+from pmtl_lightning.networks.sparse_linear import SparseLinear
 from pmtl_lightning.training import svm
 
 
@@ -39,8 +40,10 @@ def test_any_text_gets_the_same_features_in_any_batch_and_the_product_equals_sci
     features = weigh(count_ngrams(texts, 12), idf)
     alone = sparse.vstack([weigh(count_ngrams([pair], 12), idf) for pair in texts])
     assert (features.toarray() == alone.toarray()).all()
-    weights = sparse.random_array((1 << 12, 7), density=0.2, format="csr", dtype=np.float32, random_state=seed)
-    assert margins(features, weights) == pytest.approx((features @ weights).toarray(), abs=1e-4)
+    shape = (1 << 11, 200)  # half of the features have weights for most leaves, and take the dense path
+    parts = [sparse.random_array(shape, density=own, dtype=np.float32, random_state=seed) for own in (0.02, 0.6)]
+    weights = sparse.vstack(parts, "csr")
+    assert SparseLinear(weights)(features) == pytest.approx((features @ weights).toarray(), abs=1e-4)
 
 
 def test_each_of_the_six_fits_minimises_the_squared_hinge_loss_on_its_own_rows(monkeypatch):

@@ -134,3 +134,30 @@ def test_lists_in_a_dataframes_cells_are_read_as_in_its_parquet_file(model, rows
         "t.parquet"
     )
     assert evaluate(model, pd.read_parquet("t.parquet")) == evaluate(model, "t.parquet") == evaluate(model, rows)
+
+
+def test_an_interrupted_prediction_goes_on_where_it_stopped_unless_the_table_changed(trained, rows, monkeypatch):
+    model, table, scored = load(trained), write_csv("t.csv", rows * 20), []
+    predict(model, table, "whole.csv")
+    answer = model.answer
+
+    def counting(batch, ask):
+        scored.append(len(batch.products))
+        if sum(scored) > limit:
+            raise KeyboardInterrupt
+        return answer(batch, ask)
+
+    monkeypatch.setattr(model, "answer", counting)
+    for changed in (False, True):
+        limit, scored[:] = 600, []
+        with pytest.raises(KeyboardInterrupt):
+            predict(model, table, "out.csv")
+        with Path("out.csv.partial/answers.jsonl").open("a") as journal:
+            journal.write('[["cut off in the middle"]]')
+        if changed:
+            write_csv(table, rows * 20)
+        limit, scored[:] = 800, []
+        assert predict(model, table, "out.csv") == {"": 800}
+        assert sum(scored) == (800 if changed else 800 - 256)
+        pd.testing.assert_frame_equal(pd.read_csv("out.csv"), pd.read_csv("whole.csv"), atol=0.001)
+        assert not Path("out.csv.partial").exists()

@@ -1,6 +1,8 @@
 """A trained model, and the one way to predict with it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -21,6 +23,7 @@ from pmtl_lightning.model.scorer import Batch, Loader, Reader, Scores, familiar
 from pmtl_lightning.progress import Progress, say
 from pmtl_lightning.recipes import validate
 from pmtl_lightning.taxonomy import Node
+from pmtl_lightning.threads import in_threads
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,7 +85,9 @@ class Model:
 
     def score(self, batch: Batch, member: str = "") -> Scores:
         # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with (
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if self.device.type == "cuda" else nullcontext()
+        ):
             scores = self.members[member](batch)
         return Scores(remapping(scores.log_probs), scores.scored) if (remapping := self.manifest.remapping) else scores
 
@@ -90,6 +95,8 @@ class Model:
         self, products: Iterable[Product], label: str, work: Callable[[Batch], list[R]], spread: Spread = map
     ) -> Iterator[R]:
         """What `work` makes of each product. `spread` is a `map` that may share the batches out."""
+        if spread is map and self.manifest.scorer["kind"] == "ngram":  # a network uses every core by itself
+            spread = partial(in_threads, chunk=1)
         with Progress(label) as progress:
             for results in spread(lambda some: work(Batch(some)), _batches(products)):
                 yield from results

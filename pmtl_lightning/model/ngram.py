@@ -1,6 +1,7 @@
 """A linear model over n-grams."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,16 @@ from torch import Tensor
 from pmtl_lightning.config import Modality
 from pmtl_lightning.files import reading_stored
 from pmtl_lightning.model.scorer import Batch, Loader, Scores
-from pmtl_lightning.networks.ngrams import count_ngrams, margins, weigh
+from pmtl_lightning.networks.ngrams import count_ngrams, weigh
 from pmtl_lightning.networks.score_fusion import branches
+from pmtl_lightning.networks.sparse_linear import SparseLinear
 
 WEIGHTS_FILE = "ngram.safetensors"
 
 
-def leaf_margins(features: csr_array, weights: csr_array, parents: Tensor) -> Tensor:
-    """`weights` has a column for each leaf. It may then have one for each parent, which its leaves share."""
-    found = torch.from_numpy(margins(features, weights))
+def leaf_margins(features: csr_array, linear: SparseLinear, parents: Tensor) -> Tensor:
+    """`linear` has a column for each leaf. It may then have one for each parent, which its leaves share."""
+    found = torch.from_numpy(linear(features))
     own, shared = found[:, : len(parents)], found[:, len(parents) :]
     return own + shared[:, parents] if shared.shape[1] else own
 
@@ -42,6 +44,10 @@ class NgramScorer:
     usual_share: float
     reads: frozenset[Modality] = frozenset({"text"})
 
+    @cached_property
+    def linear(self) -> SparseLinear:
+        return SparseLinear(self.weights)
+
     def _counts(self, batch: Batch) -> tuple[csr_array, Tensor]:
         if (key := ("n-grams", len(self.idf))) not in batch.features:
             texts, present = batch.with_text()
@@ -58,7 +64,7 @@ class NgramScorer:
     def __call__(self, batch: Batch) -> Scores:
         counts, present = self._counts(batch)
         return Scores.of(
-            leaf_margins(weigh(counts.copy(), self.idf), self.weights, self.parents).log_softmax(1), present
+            leaf_margins(weigh(counts.copy(), self.idf), self.linear, self.parents).log_softmax(1), present
         )
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -43,6 +43,8 @@ class Scores(NamedTuple):
     @classmethod
     def of(cls, log_probs: Tensor, scored: Tensor) -> "Scores":
         """From the scores of the scored rows alone."""
+        if scored.all():
+            return cls(log_probs, scored)
         return cls(torch.zeros(len(scored), log_probs.shape[1]).index_put((scored,), log_probs), scored)
 
     def top(self) -> Top:

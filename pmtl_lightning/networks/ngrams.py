@@ -1,4 +1,4 @@
-"""Hashed TF-IDF over words, word pairs and character n-grams, and its product with sparse weights."""
+"""Hashed TF-IDF over words, word pairs and character n-grams."""
 
 import re
 import sys
@@ -12,6 +12,9 @@ from scipy.sparse import csr_array
 
 MAX_CHARACTERS = 400
 DETAILS_WEIGHT = 0.5
+LOG_OF_ONCE, LOG_OF_A_DETAIL = np.log1p(
+    np.array([1, DETAILS_WEIGHT], np.float32)
+)  # the usual counts; a logarithm is slow
 SHORTEST, LONGEST = 3, 5
 # From here on come scripts in which a character is a word or a syllable, so even one says something.
 FIRST_IDEOGRAPH = 0x2E80
@@ -106,35 +109,13 @@ def _weigh(values: np.ndarray, columns: np.ndarray, ends: np.ndarray, idf: np.nd
     for row in range(len(ends) - 1):
         words = characters = 1e-12
         for entry in range(ends[row], ends[row + 1]):
-            values[entry] = np.log1p(values[entry]) * idf[columns[entry]]
+            count = values[entry]
+            damped = LOG_OF_ONCE if count == 1 else LOG_OF_A_DETAIL if count == DETAILS_WEIGHT else np.log1p(count)
+            values[entry] = damped * idf[columns[entry]]
             if columns[entry] < half:
                 words += values[entry] ** 2
             else:
                 characters += values[entry] ** 2
+        words, characters = 1 / np.sqrt(2 * words), 1 / np.sqrt(2 * characters)
         for entry in range(ends[row], ends[row + 1]):
-            values[entry] /= np.sqrt(2 * (words if columns[entry] < half else characters))
-
-
-def margins(features: csr_array, weights: csr_array) -> np.ndarray:
-    """`features @ weights` as a dense array. SciPy would build it as a sparse one first, several times slower."""
-    result = np.zeros((features.shape[0], weights.shape[1]), np.float32)
-    _multiply(features.data, features.indices, features.indptr, weights.data, weights.indices, weights.indptr, result)
-    return result
-
-
-@njit(nogil=True, cache=True)
-def _multiply(
-    values: np.ndarray,
-    columns: np.ndarray,
-    ends: np.ndarray,
-    weights: np.ndarray,
-    leaves: np.ndarray,
-    weight_ends: np.ndarray,
-    result: np.ndarray,
-) -> None:
-    for row in range(len(ends) - 1):
-        sums = result[row]
-        for entry in range(ends[row], ends[row + 1]):
-            value = values[entry]
-            for weight in range(np.uint64(weight_ends[columns[entry]]), np.uint64(weight_ends[columns[entry] + 1])):
-                sums[np.uint32(leaves[weight])] += value * weights[weight]
+            values[entry] *= words if columns[entry] < half else characters

@@ -1,18 +1,27 @@
 """`evaluate` and `predict`, on one rank or on all of a job's."""
 
+import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pmtl_lightning.catalog.output import write_table
-from pmtl_lightning.config import Ask, Machine
-from pmtl_lightning.model.folder import find_model
+from pmtl_lightning.catalog.sources import Sources
+from pmtl_lightning.catalog.storage import located
+from pmtl_lightning.config import Ask, Data, Machine
+from pmtl_lightning.files import digest
+from pmtl_lightning.model.folder import MODEL_FILE, find_model
+from pmtl_lightning.pipeline.journal import journal_for
 from pmtl_lightning.pipeline.launch import on_ranks
 from pmtl_lightning.progress import say
 from pmtl_lightning.recipes import validate
+from pmtl_lightning.taxonomy import show
 
 if TYPE_CHECKING:
     from pmtl_lightning.catalog.rows import Rows
@@ -75,22 +84,38 @@ def predict(
 ) -> dict[str, int]:
     from pmtl_lightning.model.answers import cells_of, columns_of
 
-    products, notes = model.read(rows, labels=False, parent=parent), Counter[str]()
-    depths: Counter[str] = Counter()
+    products, columns = model.read(rows, labels=False, parent=parent), columns_of(ask, model.taxonomy)
+    model = trusting(model, trusted, ranks.map)
+    with ExitStack() as held:
+        journal = held.enter_context(journal_for(out, _request(rows, ask, parent, model))) if ranks.first else None
+        answers = model.answers(
+            islice(products, ranks.on_first(lambda: journal.done if journal else 0), None), ask, ranks.map
+        )
+        if not journal:
+            deque(answers, maxlen=0)
+            return {}
+        journal.extend(cells_of(answer, ask, model.taxonomy) for answer in answers)
+        notes, depths, leaves = Counter[str](), Counter[str](), set(map(show, model.taxonomy.leaves))
+        note, safe = (list(columns).index(name) if name in columns else 0 for name in ("note", "safe_category"))
 
-    def lines() -> Iterator[list[Any]]:
-        for answer in trusting(model, trusted, ranks.map).answers(products, ask, ranks.map):
-            notes[answer.note] += 1
-            depths[
-                "a leaf" if answer.safe in model.taxonomy.leaf_index else "a branch" if answer.safe else "nothing"
-            ] += 1
-            yield cells_of(answer, ask, model.taxonomy)
+        def counted() -> Iterator[list[Any]]:
+            for line in journal:
+                notes[line[note]] += 1
+                if safe:
+                    depths["a leaf" if line[safe] in leaves else "a branch" if line[safe] else "nothing"] += 1
+                yield line
 
-    if ranks.first:
-        write_table(out, columns_of(ask, model.taxonomy), lines())
-    else:
-        deque(lines(), maxlen=0)
-    if ask.min_precision and depths:
+        write_table(out, columns, counted())
+    if depths:
         shares = (f"{what} for {depths[what] / depths.total():.1%}" for what in ("a leaf", "a branch", "nothing"))
         say(f"At a precision of {ask.min_precision:g}, safe_category is {', '.join(shares)} of the rows.")
     return dict(notes)
+
+
+def _request(rows: "Rows", ask: Ask, parent: str | None, model: "Model") -> str:
+    """Equal for the same table, model and options. Rows in memory are never known to be the same."""
+    if not isinstance(rows, str | PathLike):
+        return uuid.uuid4().hex
+    sources = Sources.of_table(Data(table=located(rows)))
+    sources.watch([str(model.folder.resolve() / MODEL_FILE)])
+    return digest([sources.stamps, ask.model_dump(), parent, model.root, asdict(model.calibration)])

@@ -1,6 +1,7 @@
 """An n-gram stage: a linear model on the words and characters of the text."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from pmtl_lightning.model.ngram import NgramScorer, known_shares, leaf_margins
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.networks.ngrams import count_ngrams, weigh
 from pmtl_lightning.networks.score_fusion import branches
+from pmtl_lightning.networks.sparse_linear import SparseLinear
 from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.threads import in_threads
@@ -59,8 +61,10 @@ def _solve(context: Context) -> Record:
     spans = np.array([*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))])
     weights = _fit(features[taught], spans, omitted_by, parents.numpy(), settings, context.step.name)
 
+    linear = cache(lambda fit: SparseLinear(weights[fit]))
+
     def raw(fit: int, rows: np.ndarray) -> Tensor:
-        return leaf_margins(features[rows], weights[fit], parents)
+        return leaf_margins(features[rows], linear(fit), parents)
 
     scale = best_scale(raw, context.targets, context.fits, context.targets)
 

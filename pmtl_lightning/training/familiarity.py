@@ -11,6 +11,7 @@ FEWEST_ROWS, MOST_ROWS = 16, 1500
 FEWEST_IN_A_CENTRE = 3  # so that no centre is one row's features
 SHRINKAGE = 0.1
 USUAL_SHARE = 0.99
+SLACK_ROWS = 10  # few rows show too little of the tail
 
 
 def fit_familiarity(features: Tensor, predicted: Tensor) -> Familiarity:
@@ -24,7 +25,7 @@ def fit_familiarity(features: Tensor, predicted: Tensor) -> Familiarity:
     )
     familiarity = _shaped(features, predicted)
     edge = distances.quantile(USUAL_SHARE).maximum(distances.mean() + 3 * distances.std())
-    familiarity.scale.fill_(1 / edge.clamp(min=1e-4))
+    familiarity.scale.fill_(1 / edge.clamp(min=1e-4) / (1 + SLACK_ROWS / len(features)))
     return familiarity
 
 

@@ -59,8 +59,12 @@ class Ranks:
         dist.all_gather_object(parts, part, group=self.control)
         return [item for one in parts for item in one]
 
-    def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    @property
+    def map(self) -> Callable[..., Iterator[Any]]:
         """`map` over a stream that every rank reads. The ranks take its items in turn, and all get every result."""
+        return self._in_turn if self.size > 1 else map
+
+    def _in_turn(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         for turn in chunks(items, self.size):
             yield from self.gather([work(item) for item in turn[self.rank : self.rank + 1]])
 

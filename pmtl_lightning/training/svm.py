@@ -12,7 +12,7 @@ from numba import njit
 from scipy.sparse import csc_array, csr_array
 
 from pmtl_lightning.config import Ngram
-from pmtl_lightning.networks.ngrams import margins
+from pmtl_lightning.networks.sparse_linear import SparseLinear
 from pmtl_lightning.progress import tracked
 from pmtl_lightning.threads import in_threads
 from pmtl_lightning.training.folds import FITS
@@ -93,13 +93,10 @@ def _centroids(features: csr_array, positives: Sequence[np.ndarray]) -> csr_arra
 def _rivals(features: csr_array, centroids: csr_array, count: int, label: str) -> np.ndarray:
     """For each row, the leaves whose centroids are nearest."""
 
+    cosines = SparseLinear(centroids)
+
     def nearest(start: int) -> np.ndarray:
-        return (
-            torch.from_numpy(margins(features[start : start + ROWS_AT_ONCE], centroids))
-            .topk(count)
-            .indices.int()
-            .numpy()
-        )
+        return torch.from_numpy(cosines(features[start : start + ROWS_AT_ONCE])).topk(count).indices.int().numpy()
 
     starts = range(0, features.shape[0], ROWS_AT_ONCE)
     return np.concatenate(

@@ -1,0 +1,80 @@
+"""Sparse features times sparse weights, as a dense array. SciPy builds a sparse one first, far more slowly."""
+
+import numpy as np
+from numba import float32, njit
+from scipy.sparse import csr_array
+
+# A common n-gram has weights for many leaves, and is most of the work. Past this share of them, a dense row is quicker.
+DENSE_SHARE = 1 / 12
+TILE = 256  # leaves. The dense rows of one tile, in 16 bits, stay in the processor's cache for a whole batch
+STEPS = np.iinfo(np.int16).max
+
+
+class SparseLinear:
+    def __init__(self, weights: csr_array) -> None:
+        self.weights, leaves = weights, weights.shape[1]
+        common = np.flatnonzero(np.diff(weights.indptr) > max(32, DENSE_SHARE * leaves))
+        rows = np.pad(weights[common].toarray(), [(0, 0), (0, -leaves % TILE)])
+        self.step = np.float32(np.abs(rows).max(initial=1e-9) / STEPS)
+        tiles = np.rint(rows / self.step).astype(np.int16).reshape(len(common), rows.shape[1] // TILE, TILE)
+        self.dense = np.ascontiguousarray(tiles.transpose(1, 0, 2))
+        # One lookup for each feature: its span of weights, or its dense row and -1.
+        self.places = np.stack([weights.indptr[:-1], weights.indptr[1:]], 1)
+        self.places[common, 0], self.places[common, 1] = np.arange(len(common)), -1
+
+    def __call__(self, features: csr_array) -> np.ndarray:
+        result = np.zeros((features.shape[0], self.weights.shape[1]), np.float32)
+        places = self.places.take(features.indices, axis=0)  # all at once, so that the cache misses overlap
+        left = _add_sparse(features.data, places, features.indptr, self.weights.data, self.weights.indices, result)
+        _add_dense(left[0] * self.step, *left[1:], self.dense, result)
+        return result
+
+
+@njit(nogil=True, cache=True)
+def _add_sparse(
+    values: np.ndarray,
+    places: np.ndarray,
+    ends: np.ndarray,
+    weights: np.ndarray,
+    leaves: np.ndarray,
+    result: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the features that have dense rows, with zeros that fill each row's up to a multiple of four."""
+    room, count = len(values) + 3 * len(ends), 0
+    factors, dense_rows, dense_ends = (
+        np.zeros(room, np.float32),
+        np.zeros(room, np.uint32),
+        np.zeros(len(ends), np.int64),
+    )
+    for row in range(len(ends) - 1):
+        sums = result[row]
+        for entry in range(ends[row], ends[row + 1]):
+            if places[entry, 1] < 0:
+                factors[count], dense_rows[count] = values[entry], places[entry, 0]
+                count += 1
+            else:
+                value = values[entry]
+                for weight in range(np.uint64(places[entry, 0]), np.uint64(places[entry, 1])):
+                    sums[np.uint32(leaves[weight])] += value * weights[weight]
+        count += -count % 4
+        dense_ends[row + 1] = count
+    return factors, dense_rows, dense_ends
+
+
+@njit(nogil=True, cache=True, fastmath={"contract"})
+def _add_dense(factors: np.ndarray, rows: np.ndarray, ends: np.ndarray, dense: np.ndarray, result: np.ndarray) -> None:
+    sums = np.empty(TILE, np.float32)
+    for number in range(len(dense)):
+        tile = dense[number]
+        for row in range(len(ends) - 1):
+            sums[:] = 0
+            for at in range(ends[row], ends[row + 1], 4):
+                a, b, c, d = tile[rows[at]], tile[rows[at + 1]], tile[rows[at + 2]], tile[rows[at + 3]]
+                p, q, r, s = factors[at], factors[at + 1], factors[at + 2], factors[at + 3]
+                for leaf in range(len(sums)):
+                    sums[leaf] += (
+                        p * float32(a[leaf]) + q * float32(b[leaf]) + r * float32(c[leaf]) + s * float32(d[leaf])
+                    )
+            own = result[row, number * TILE : (number + 1) * TILE]
+            for leaf in range(len(own)):
+                own[leaf] += sums[leaf]
