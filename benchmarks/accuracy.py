@@ -3,15 +3,11 @@
 Usage: python benchmarks/accuracy.py FOLDER [options of `pmtl-stage run`]
 """
 
-import json
-import resource
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-COMMAND = [sys.executable, "-m", "pmtl_lightning"]
+from measuring import command, evaluated
 
 
 def percent(*shares: float) -> str:
@@ -21,18 +17,18 @@ def percent(*shares: float) -> str:
 def main(folder: Path, options: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         out = options[options.index("--out") + 1] if "--out" in options else scratch
-        started = time.monotonic()
-        train = [*COMMAND, "run", "--data", str(folder / "train.csv"), "--out", out, *options]
-        subprocess.run(train, stdout=sys.stderr, check=True)
-        trained = time.monotonic()
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9  # Linux counts in KiB
-        metrics = json.loads(subprocess.check_output([*COMMAND, "evaluate", out, str(folder / "test.csv"), "--json"]))
+        run = command("run", "--data", folder / "train.csv", "--out", out, *options)
+        metrics = evaluated(Path(out), folder / "test.csv")
     print(f"{folder.name} {' '.join(options)}")
     print(f"  accuracy by level  {percent(*metrics['accuracy'])}")
     print(f"  given the parent   {percent(*metrics['accuracy_given_parent'])}")
     print(f"  macro-F1           {percent(metrics['macro_f1'])}")
-    print(f"  run                {trained - started:.0f} s, {peak:.1f} GB at its peak")
-    print(f"  evaluate           {time.monotonic() - trained:.0f} s for {metrics['rows']:,} rows")
+    print(f"  calibration error  {metrics['calibration_error']:.3f}")
+    for own in metrics["promises"]:
+        found = percent(own["precision"] or 0, own["answered"], own["with_a_leaf"])
+        print(f"  asked for {own['asked']:<8} {found} delivered / answered / with a leaf")
+    print(f"  run                {run.seconds:.0f} s, {run.gigabytes:.1f} GB at its peak")
+    print(f"  evaluate           {metrics['seconds']:.0f} s for {metrics['rows']:,} rows")
 
 
 if __name__ == "__main__":

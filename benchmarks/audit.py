@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from catalogs import command, read, write
 from cleanlab.rank import get_label_quality_scores
+from measuring import command, read, write
 from scipy.special import softmax
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import log_loss
@@ -57,7 +57,7 @@ def main(folder: Path, out: Path, seed: int, options: list[str]) -> None:
         rows, swaps = swapped(read(folder / "train.csv"), name == "siblings", seed)
         table, run, ranking = write(out / f"{name}.csv", rows), out / name, out / f"{name}-audit.csv"
         command("run", "--data", table, "--out", run, "--set", f"machine.cache={out / 'cache'}", *options)
-        seconds = command("audit", run, table, "-o", ranking)
+        seconds = command("audit", run, table, "-o", ranking).seconds
         print(f"{len(swaps)} swaps, {name}. The audit took {seconds:.1f} s.")
         for ranker, ids in {"pmtl-stage": [row["id"] for row in read(ranking)], **cleanlab_rankings(rows)}.items():
             found = [len(swaps.intersection(ids[: times * len(swaps)])) / len(swaps) for times in (1, 2)]

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
-from catalogs import command, read, write
+from measuring import command, read, write
 
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.pipeline.reporting import cases_of
@@ -28,7 +28,7 @@ def main(folder: Path, out: Path, seed: int, options: list[str]) -> None:
     kept = [row for row in train if row["category"] not in late]
     added = [row for leaf in late for row in chance.sample([row for row in train if row["category"] == leaf], EXAMPLES)]
     command("run", "--data", write(out / "old.csv", kept + test), "--out", out / "old", *options)
-    seconds = command("update", out / "old", "--add", write(out / "added.csv", added), "-o", out / "updated")
+    seconds = command("update", out / "old", "--add", write(out / "added.csv", added), "-o", out / "updated").seconds
     print(f"The update took {seconds:.0f} s.")
     cache = f"--set=machine.cache={out / 'updated/cache'}"
     command("run", "--data", write(out / "all.csv", kept + added + test), "--out", out / "retrained", cache, *options)

@@ -16,7 +16,7 @@ from itertools import cycle
 from pathlib import Path
 
 import aiohttp
-from catalogs import read
+from measuring import read
 
 import pmtl_lightning
 

@@ -7,9 +7,7 @@ import random
 import sys
 from pathlib import Path
 
-from catalogs import command, read, write
-
-import pmtl_lightning
+from measuring import command, evaluated, read, write
 
 NEW_SHARE = 0.02
 
@@ -20,10 +18,10 @@ def main(folder: Path, out: Path, options: list[str]) -> None:
     before = write(out / "before.csv", [row for place, row in enumerate(rows) if place not in new])
     command("run", "--data", before, "--out", out / "before", *options)
     now = ["run", "--data", write(out / "now.csv", rows), *options]
-    seconds = {"from": command(*now, "--out", out / "from", "--from", out / "before")}
-    seconds["fresh"] = command(*now, "--out", out / "fresh")
+    seconds = {"from": command(*now, "--out", out / "from", "--from", out / "before").seconds}
+    seconds["fresh"] = command(*now, "--out", out / "fresh").seconds
     for name, own in seconds.items():
-        accuracy = pmtl_lightning.evaluate(out / name, folder / "test.csv")["leaf_accuracy"]
+        accuracy = evaluated(out / name, folder / "test.csv")["leaf_accuracy"]
         print(
             f"{name}: {own:.0f} s ({own / seconds['fresh']:.0%} of the fresh run), {accuracy:.2%} of leaves", flush=True
         )

@@ -9,12 +9,16 @@ from torch.nn import functional as F
 
 from pmtl_lightning.config import Level
 from pmtl_lightning.model.chain import new_levels
-from pmtl_lightning.model.decoding import below, best_paths
+from pmtl_lightning.model.decoding import below
 from pmtl_lightning.networks.masking import log_softmax_among_siblings, masked_cross_entropy
 from pmtl_lightning.taxonomy import Taxonomy
 
 PARENTS = torch.tensor([0, 0, 1, 1, 1, 2])
 TINY = {"name": "conv4", "pretrained": False, "size": 16}
+
+
+def best_paths(log_probs, tree):
+    return [(tree.leaves[own.argmax()], float(own.max().exp())) for own in log_probs]
 
 
 def new_level(settings, tree, depth):

@@ -58,7 +58,7 @@ def test_each_of_the_six_fits_minimises_the_squared_hinge_loss_on_its_own_rows(m
             short = np.where(own, 1 - rows @ w, rows @ w - svm.NEGATIVE_TARGET).clip(min=0)
             return w @ w / 2 + Ngram().cost * (np.where(own, 1 + svm.RARE_BOOST / 20**0.5, 1) * short**2).sum()
 
-        assert weights[fit].toarray()[:, 0] == pytest.approx(minimize(objective, np.zeros(12)).x, abs=0.011)
+        assert weights(fit).toarray()[:, 0] == pytest.approx(minimize(objective, np.zeros(12)).x, abs=0.011)
 
 
 def test_fast_learns_ten_thousand_leaves_and_never_opens_a_photo():

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_stat_scores
 
-from pmtl_lightning.model.decoding import below, best_paths
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.taxonomy import Node, Taxonomy, node_key, show
 
@@ -34,14 +33,14 @@ class Outcome(NamedTuple):
 def judge(scores: Scores, labels: Sequence[Node], taxonomy: Taxonomy) -> list[Outcome]:
     """Labels are spelt as the taxonomy spells them. They are cut at its depth here."""
     labels = [label[: taxonomy.depth] for label in labels]
-    by_level = []
-    for depth in range(max(map(len, labels), default=0)):
-        parents = [label[:depth] if label[:depth] in taxonomy.spans else () for label in labels]
-        by_level.append([path for path, _ in best_paths(below(scores.log_probs, taxonomy, parents), taxonomy)])
     outcomes = []
-    for row, (label, scored) in enumerate(zip(labels, scores.scored.tolist(), strict=True)):
-        right = (scored and by_level[depth][row][: depth + 1] == label[: depth + 1] for depth in range(len(label)))
-        outcomes.append(Outcome(label, by_level[0][row] if scored else (), tuple(right)))
+    for label, own, scored in zip(labels, scores.log_probs.numpy(), scores.scored.tolist(), strict=True):
+        bests = []  # below the root, and below each of the label's ancestors
+        for parent in (label[:depth] for depth in range(len(label) * scored)):
+            start, end = taxonomy.spans.get(parent) or taxonomy.spans[()]
+            bests.append(taxonomy.leaves[start + own[start:end].argmax()])
+        right = (scored and bests[depth][: depth + 1] == label[: depth + 1] for depth in range(len(label)))
+        outcomes.append(Outcome(label, bests[0] if scored else (), tuple(right)))
     return outcomes
 
 

@@ -1,4 +1,4 @@
-"""The one decoder. Every model gives log-probabilities of the tree's leaves, so every answer is a path in the tree."""
+"""Every model gives log-probabilities of the tree's leaves, so every answer is a path in the tree."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,3 @@ def below(log_probs: Tensor, taxonomy: Taxonomy, parents: Sequence[Node]) -> Ten
     # The floor keeps an allowed leaf of probability zero ahead of the excluded ones.
     floored = log_probs.clamp(min=torch.finfo(log_probs.dtype).min / 2)
     return floored.masked_fill(outside, -torch.inf).log_softmax(1)
-
-
-def best_paths(log_probs: Tensor, taxonomy: Taxonomy) -> list[tuple[Node, float]]:
-    """Each row's likeliest whole path, with its probability."""
-    best, leaves = log_probs.max(1)
-    return [(taxonomy.leaves[leaf], chance) for leaf, chance in zip(leaves.tolist(), best.exp().tolist(), strict=True)]

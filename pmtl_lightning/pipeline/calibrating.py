@@ -17,7 +17,7 @@ from pmtl_lightning.model.scorer import Top
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
 from pmtl_lightning.taxonomy import Taxonomy
 
-MOST_ROWS = 100_000
+MOST_ROWS = 40_000
 
 
 def calibrate(folder: Path, prefix: str, rows: Sequence[Row], taxonomy: Taxonomy, reads: Collection[Modality]) -> None:

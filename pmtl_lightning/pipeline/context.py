@@ -221,17 +221,20 @@ class Context:
         self, score: ScoreRows, rows: Sequence[int] | None = None, prefix: str = "", reads: Collection[Modality] = ()
     ) -> None:
         """Store the model's scores for rows that are new to it, their metrics, and the calibration that they give."""
-        best: list[tuple[np.ndarray, ...]] = []
         outcomes: dict[str, list[Outcome]] = {"held-out": []}
         if self.prepared.on([splits.TEST]):
             outcomes["test"] = []
-        for name, sides in (("", [splits.TRAIN]), ("held-out", splits.HELD_OUT), ("test", [splits.TEST])):
-            own = [row for row in (self.unspent if rows is None else rows) if self.prepared.rows[row].side in sides]
-            for batch in self.own_batches(sorted(own, key=self.fits.__getitem__), "scoring"):
-                best.append(Unseen.part_of(batch, scores := score(batch)))
-                if name:
-                    outcomes[name] += self._judge(batch, scores)
-        unseen = Unseen.joined(self.ranks.gather(best))
+        wanted = self.unspent if rows is None else rows
+
+        def batches() -> Iterator[tuple[Sequence[int], Scores]]:
+            for name, sides in (("held-out", splits.HELD_OUT), ("", [splits.TRAIN]), ("test", [splits.TEST])):
+                own = [row for row in wanted if self.prepared.rows[row].side in sides]
+                for batch in self.own_batches(sorted(own, key=self.fits.__getitem__), "scoring"):
+                    yield batch, (scores := score(batch))
+                    if name:
+                        outcomes[name] += self._judge(batch, scores)
+
+        unseen = Unseen.joined(self.ranks.gather([Unseen.share_of(batches(), len(wanted))]))
         metrics = {name: summarise(self.ranks.gather(own), self.taxonomy) for name, own in outcomes.items()}
         if self.ranks.first:
             unseen.save(self.folder / (prefix + UNSEEN_FILE))
@@ -242,8 +245,8 @@ class Context:
         """Store a fusion's scores from one modality, before `report` calibrates it."""
         own = [row for row in rows if self.prepared.rows[row].side != splits.TEST]
         own = sorted(own, key=self.fits.__getitem__)[:ALONE_ROWS]  # few folds, since each costs a fit
-        best = [Unseen.part_of(batch, score(batch)) for batch in self.own_batches(own, "scoring")]
-        unseen = Unseen.joined(self.ranks.gather(best))
+        batches = ((batch, score(batch)) for batch in self.own_batches(own, "scoring"))
+        unseen = Unseen.joined(self.ranks.gather([Unseen.share_of(batches, len(own))]))
         if self.ranks.first:
             unseen.save(self.folder / (prefix + unseen_alone(modality)))
 

@@ -1,5 +1,6 @@
 """A level stage: train one more level on its frozen ancestors, and store the chain so far as a model."""
 
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from statistics import fmean
@@ -40,7 +41,9 @@ def build(context: Context) -> Record:
     pixels = context.pixels(chain.encoder.size)
     # Below one backbone for each parent, what a row inherits depends on the network that asks.
     cacheable = settings.ancestors == "cached" and all(len(level) == 1 for level in chain.levels[:-1])
+    started = time.monotonic()
     cached = [features_of(context, encoder, rows.tolist()) for encoder in chain.ancestors() if cacheable]
+    timing = {"seconds_to_cache_ancestors": round(time.monotonic() - started, 1)}
 
     def fetch(picks: np.ndarray) -> dict[str, Tensor]:
         batch = {"pixels": torch.from_numpy(pixels[rows[picks]]), "paths": paths[picks]}
@@ -85,7 +88,7 @@ def build(context: Context) -> Record:
         familiarity = fit_familiarity(features, torch.tensor([leaf for _, leaf in found]))
         return context.store(save(chain, familiarity, context.folder), chain.encoder.hub_repository)
 
-    return {**ranks.on_first(store), "impossible_raw_paths": raw}
+    return {**ranks.on_first(store), "impossible_raw_paths": raw, **timing}
 
 
 def _with_solved_head(context: Context) -> Record:

@@ -1,7 +1,7 @@
 """An n-gram stage: a linear model on the words and characters of the text."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -18,10 +18,11 @@ from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.threads import in_threads
 from pmtl_lightning.training.folds import FITS, FULL, best_scale, unseen_scores
-from pmtl_lightning.training.svm import fit_centroids, fit_svms
+from pmtl_lightning.training.svm import WeightsByFit, fit_centroids, fit_svms
 
 FEWEST_BITS, MOST_BITS = 14, 22
 TEXTS_AT_ONCE = 4096
+MANY_ROWS = 200_000  # beyond them, only one fit's weights are unpacked at a time
 # How much the centroids count beside the parent's SVM: enough to put siblings in order.
 SIBLING_WEIGHT = np.float32(0.3)
 # Where titles follow a template, every n-gram is known. A new brand must not make a product strange there.
@@ -46,7 +47,12 @@ def _solve(context: Context) -> Record:
     counts = vstack(
         list(in_threads(lambda start: count_ngrams(texts[start : start + TEXTS_AT_ONCE], bits), starts, chunk=1)), "csr"
     )
-    frequency = np.bincount(counts[taught].indices, minlength=1 << bits)
+
+    def of_taught(matrix: csr_array) -> csr_array:
+        return matrix if len(taught) == len(texts) else matrix[taught]  # a copy may be gigabytes
+
+    frequency = np.zeros(1 << bits, int)
+    np.add.at(frequency, of_taught(counts).indices, 1)
     # An n-gram that training never met shrinks the others as a held-out row's own do, or the model would be surer than
     # its unseen scores. It has no weights, so the sign is free to mark it.
     idf = np.sqrt(np.log((1 + len(taught)) / (1 + frequency.clip(min=1))) + 1).astype(np.float32)
@@ -59,9 +65,9 @@ def _solve(context: Context) -> Record:
     features.eliminate_zeros()
 
     spans = np.array([*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))])
-    weights = _fit(features[taught], spans, omitted_by, parents.numpy(), settings, context.step.name)
+    weights = _fit(of_taught(features), spans, omitted_by, parents.numpy(), settings, context.step.name)
 
-    linear = cache(lambda fit: SparseLinear(weights[fit]))
+    linear = lru_cache(1 if len(rows) > MANY_ROWS else FITS)(lambda fit: SparseLinear(weights(fit)))
 
     def raw(fit: int, rows: np.ndarray) -> Tensor:
         return leaf_margins(features[rows], linear(fit), parents)
@@ -72,7 +78,7 @@ def _solve(context: Context) -> Record:
         return Scores((scale * unseen_scores(raw, rows, context.fits)).log_softmax(1), context.readable(rows))
 
     context.report(score)
-    return context.store(NgramScorer(idf, weights[FULL] * np.float32(scale), parents, usual_share).save(context.folder))
+    return context.store(NgramScorer(idf, weights(FULL) * np.float32(scale), parents, usual_share).save(context.folder))
 
 
 def _usual_share(held_out: csr_array, frequency: np.ndarray) -> float:
@@ -82,18 +88,20 @@ def _usual_share(held_out: csr_array, frequency: np.ndarray) -> float:
 
 def _fit(
     features: csr_array, spans: np.ndarray, fits: np.ndarray, parents: np.ndarray, settings: Ngram, label: str
-) -> list[csr_array]:
+) -> WeightsByFit:
     """The last rows are the leaves' names."""
     leaves = len(parents)
     if settings.view in ("all", "words"):
         return fit_svms(features, spans, fits, leaves, settings, label)
     if settings.view == "names":
-        return [features[-leaves:].T.tocsr()] * FITS
+        return lambda fit: features[-leaves:].T.tocsr()
     centroids = fit_centroids(features, spans, fits, leaves)
     if settings.view == "centroids":
         return centroids
     # In an uneven tree, a parent's leaves can lie on both sides of a deeper parent's. Inner rows are left out.
     exact = spans[:, 1] - spans[:, 0] == 1
     of_parent = parents[spans[exact, :1]] + [0, 1]
-    svms = fit_svms(features[exact], of_parent, fits[exact], int(parents.max()) + 1, settings, label)
-    return [hstack([own * SIBLING_WEIGHT, shared], "csr") for own, shared in zip(centroids, svms, strict=True)]
+    svms = fit_svms(
+        features if exact.all() else features[exact], of_parent, fits[exact], int(parents.max()) + 1, settings, label
+    )
+    return lambda fit: hstack([centroids(fit) * SIBLING_WEIGHT, svms(fit)], "csr")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache, partial
+from itertools import starmap
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import save_weights
 from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, gather_evidence
 from pmtl_lightning.pipeline.context import BATCH_ROWS, Context
-from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
+from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, stacked
 from pmtl_lightning.progress import say
 from pmtl_lightning.threads import chunks
 from pmtl_lightning.training.folds import FITS, FULL, unseen_scores
@@ -72,16 +73,19 @@ class _Fits:
         known = np.stack(self.log_sizes) > 0
         taught = np.array([row for row, leaf in context.targets.items() if known[context.fits[row], leaf]], int)
         taught = np.random.default_rng(context.seed).permutation(self._scored_by(members, taught))[:MOST_ROWS]
-        marks = torch.zeros(0, 1, dtype=torch.bool)
-        parts = [] if len(taught) else [(torch.zeros(0, 1, 3 * len(members) + 1), marks, marks, torch.zeros(0))]
-        order = []
-        for fold, batch in _batches_by_fold(taught, context.fits):
+        order = taught[np.argsort(context.fits[taught], kind="stable")]
+
+        def part(fold: int, batch: np.ndarray) -> list[Tensor]:
             tops, log_sizes = [self.unseen[member].top(batch)[:2] for member in members], self.log_sizes[fold]
             evidence = gather_evidence(tops, self.groups, log_sizes)
             hits = evidence.candidates == torch.from_numpy(self.leaves[batch])[:, None]
-            parts.append((evidence.features, hits, log_sizes[evidence.candidates] > 0, evidence.outside()))
-            order += batch.tolist()
-        return self.omitted_by[order], [torch.cat(part) for part in zip(*parts, strict=True)]
+            return [evidence.features, hits, log_sizes[evidence.candidates] > 0, evidence.outside()]
+
+        marks = torch.zeros(0, 1, dtype=torch.bool)
+        nothing = [torch.zeros(0, 1, 3 * len(members) + 1), marks, marks, torch.zeros(0)]
+        return self.omitted_by[order], stacked(
+            starmap(part, _batches_by_fold(order, context.fits)), len(order)
+        ) or nothing
 
     def _network(self, fit: int, pattern: int) -> ScoreFusion:
         omitted_by, tensors = self.examples(pattern)
@@ -117,15 +121,16 @@ class _Fits:
         rows = self._scored_by(self.sets[0], rows)
         if not (tiers and len(rows)):
             return []
-        found = []
-        for some in chunks(sorted(rows.tolist(), key=self.context.fits.__getitem__)[:GATE_ROWS], BATCH_ROWS):
+
+        def part(some: list[int]) -> list[Tensor]:
             whole, targets = self.fused(self.sets[0], some), torch.from_numpy(self.leaves[some])
-            scores = [*(self.fused(members, some) for members in tiers), whole]
-            found.append(torch.stack([verdicts(own, whole, targets) for own in scores]))
-        by_tier = torch.cat(found, 1)
-        gates, going = choose_gates(tiers, list(by_tier), budget), torch.ones(by_tier.shape[1], dtype=torch.bool)
+            return [verdicts(own, whole, targets) for own in (*(self.fused(own, some) for own in tiers), whole)]
+
+        sample = sorted(rows.tolist(), key=self.context.fits.__getitem__)[:GATE_ROWS]
+        found = stacked(map(part, chunks(sample, BATCH_ROWS)), len(sample))
+        gates, going = choose_gates(tiers, found, budget), torch.ones(len(sample), dtype=torch.bool)
         for gate in gates:
-            going &= by_tier[tiers.index(list(gate.members)), :, 0] < gate.threshold
+            going &= found[tiers.index(list(gate.members))][:, 0] < gate.threshold
         say(f"{self.context.step.name}: {going.float().mean():.0%} of rows need all members in prediction")
         return gates
 

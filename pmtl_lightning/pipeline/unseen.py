@@ -1,6 +1,6 @@
 """A model's stored scores for the rows that it was not fit on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -22,6 +22,21 @@ def unseen_alone(modality: Modality) -> str:
     return f"{modality}.{UNSEEN_FILE}"
 
 
+def stacked(parts: Iterable[Sequence[Tensor]], most: int) -> list[Tensor]:
+    """Batches of several tensors, joined, into room for `most` rows that is made at the start.
+
+    Small tensors that were kept one by one would lie among the freed dense scores, and pin as much memory as those.
+    """
+    whole: list[Tensor] = []
+    count = 0
+    for part in parts:
+        whole = whole or [own.new_empty(most, *own.shape[1:]) for own in part]
+        for room, own in zip(whole, part, strict=True):
+            room[count : count + len(own)] = own
+        count += len(part[0])
+    return [own[:count] for own in whole]
+
+
 @dataclass(frozen=True)
 class Unseen:
     """`rows` are ascending indexes of prepared rows. Test rows are among them, so a reader picks rows by their side."""
@@ -31,18 +46,19 @@ class Unseen:
     log_probs: Tensor
 
     @classmethod
-    def joined(cls, parts: Sequence[tuple[np.ndarray, ...]]) -> Self:
-        """From batches of `part_of`."""
-        if not parts:
+    def joined(cls, shares: Sequence[Sequence[np.ndarray]]) -> Self:
+        """From each rank's `share_of`."""
+        if not (shares := [own for own in shares if own]):
             return cls(torch.zeros(0, dtype=torch.long), torch.zeros(0, 1, dtype=torch.int), torch.zeros(0, 1))
-        rows, leaves, log_probs = (torch.from_numpy(np.concatenate(part)) for part in zip(*parts, strict=True))
+        rows, leaves, log_probs = (torch.from_numpy(np.concatenate(part)) for part in zip(*shares, strict=True))
         order = rows.argsort()
         return cls(rows[order], leaves[order], log_probs[order])
 
     @staticmethod
-    def part_of(rows: Sequence[int], scores: Scores) -> tuple[np.ndarray, ...]:
-        top = scores.top()
-        return tuple(part[top.scored].numpy() for part in (torch.tensor(rows), top.leaves.int(), top.log_probs))
+    def share_of(batches: Iterable[tuple[Sequence[int], Scores]], most: int) -> list[np.ndarray]:
+        tops = ((torch.tensor(rows), scores.top()) for rows, scores in batches)
+        parts = ([own[top.scored] for own in (rows, top.leaves.int(), top.log_probs)] for rows, top in tops)
+        return [own.numpy() for own in stacked(parts, most)]
 
     def save(self, path: Path) -> None:
         save_file(vars(self), path)

@@ -8,9 +8,11 @@ from torch import Tensor
 from pmtl_lightning.model.cascade import Gate
 
 FEWEST_ROWS = 200
+FEWEST_STOPPED = 0.2  # a gate has a cost of its own
 THRESHOLDS = (0.9, 0.93, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.998)
 PRECISIONS = torch.tensor([[0.95], [0.97], [0.99]])
-COVERAGE_FOR_ACCURACY = 10  # the share of rows that can be filed unseen may fall so many times as far as accuracy
+# The share of rows that can be filed unseen may fall so many times as far as accuracy.
+COVERAGE_FOR_ACCURACY = 20
 
 
 def verdicts(log_probs: Tensor, whole: Tensor, targets: Tensor) -> Tensor:
@@ -20,10 +22,12 @@ def verdicts(log_probs: Tensor, whole: Tensor, targets: Tensor) -> Tensor:
 
 
 def _worth(own: Tensor) -> Tensor:
-    """Accuracy, and what the whole fusion expects of accuracy and of coverage, which varies less between samples."""
-    chances = own[own[:, 0].argsort(descending=True), 2].double()
-    coverage = (chances.cumsum(0) / torch.arange(1, len(own) + 1) >= PRECISIONS).double().mean()
-    return torch.stack([own[:, 1].double().mean(), chances.mean(), coverage / COVERAGE_FOR_ACCURACY])
+    """Accuracy and coverage: by the labels, and as the whole fusion expects them, which varies less between samples."""
+    rights = own[own[:, 0].argsort(descending=True), 1:].double().T
+    counts = torch.arange(1, len(own) + 1)
+    kept = rights.cumsum(1)[:, None] / counts >= PRECISIONS
+    coverage = (kept * counts).amax(2).double().mean(1) / len(own)
+    return torch.cat([rights.mean(1), coverage / COVERAGE_FOR_ACCURACY])
 
 
 def choose_gates(tiers: Sequence[Sequence[int]], found: Sequence[Tensor], budget: float) -> list[Gate]:
@@ -34,7 +38,7 @@ def choose_gates(tiers: Sequence[Sequence[int]], found: Sequence[Tensor], budget
     *early, answers = found
     least, gates = _worth(answers), list[Gate]()
     for members, own in reversed(list(zip(tiers, early, strict=True))) if len(answers) >= FEWEST_ROWS else ():
-        for threshold in THRESHOLDS:
+        for threshold in (bar for bar in THRESHOLDS if (own[:, 0] >= bar).float().mean() >= FEWEST_STOPPED):
             tried = own.where(own[:, :1] >= threshold, answers)
             if (least - _worth(tried)).max() <= budget * (1 if members is tiers[0] else 0.8):
                 gates, answers = [Gate(members, threshold), *gates], tried

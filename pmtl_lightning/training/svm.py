@@ -4,7 +4,7 @@ Each row is a negative for a fixed number of rival leaves, so the work grows wit
 The six fits of `folds.py` share one pass over the data, which costs little more than one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -17,8 +17,10 @@ from pmtl_lightning.progress import tracked
 from pmtl_lightning.threads import in_threads
 from pmtl_lightning.training.folds import FITS
 
+WeightsByFit = Callable[[int], csr_array]
+
 CENTROID_FEATURES = 300
-ROWS_AT_ONCE = 1024
+ROWS_AT_ONCE = 256
 # Positives should score 1 and negatives under this. Above 0, a row with little overlap needs no weights against it.
 NEGATIVE_TARGET = 0.15
 # A leaf with n rows weighs each of them 1 + RARE_BOOST / sqrt(n) times as much as a negative.
@@ -28,19 +30,21 @@ SMALLEST_WEIGHT = 0.01
 
 def fit_svms(
     features: csr_array, spans: np.ndarray, fits: np.ndarray, leaves: int, settings: Ngram, label: str
-) -> list[csr_array]:
+) -> WeightsByFit:
     """Weights, as features by leaves, for each fit. `spans` are the labels, and the fit `fits[row]` omits a row.
 
     A row that stops at an inner node is a positive of no leaf, and a negative only outside that node.
     """
     positives = _positives(spans, leaves)
     rivals = _rivals(features, _centroids(features, positives), min(settings.rivals, leaves), label)
-    rows, places = np.nonzero((rivals < spans[:, :1]) | (rivals >= spans[:, 1:]))
-    negatives = _rows_by_leaf(rows, rivals[rows, places], len(spans), leaves)
+    wrong = (rivals < spans[:, :1]) | (rivals >= spans[:, 1:])
+    negatives = _rows_by_leaf(
+        np.arange(len(spans), dtype=np.int32).repeat(wrong.sum(1)), rivals[wrong], len(spans), leaves
+    )
 
     def solve(leaf: int) -> tuple[np.ndarray, np.ndarray]:
         own = features[rows := np.concatenate([positives[leaf], negatives[leaf]])]
-        return _solve(
+        columns, weights = _solve(
             own.data,
             own.indices,
             own.indptr,
@@ -50,15 +54,16 @@ def fit_svms(
             settings.cost,
             settings.passes,
         )
+        return columns, weights.astype(np.float16)  # all six fits of all leaves are held at once
 
     columns, weights = zip(*tracked(in_threads(solve, range(leaves), chunk=4), label, leaves, "leaves"), strict=True)
-    return [_as_matrix(columns, [part[:, fit] for part in weights], features.shape[1]) for fit in range(FITS)]
+    return lambda fit: _as_matrix(columns, [part[:, fit] for part in weights], features.shape[1])
 
 
-def fit_centroids(features: csr_array, spans: np.ndarray, fits: np.ndarray, leaves: int) -> list[csr_array]:
+def fit_centroids(features: csr_array, spans: np.ndarray, fits: np.ndarray, leaves: int) -> WeightsByFit:
     """As `fit_svms`, but a leaf's weights are the mean of its rows, at unit length."""
     positives = _positives(spans, leaves)
-    return [_centroids(features, [rows[fits[rows] != fit] for rows in positives]) for fit in range(FITS)]
+    return lambda fit: _centroids(features, [rows[fits[rows] != fit] for rows in positives])
 
 
 def _positives(spans: np.ndarray, leaves: int) -> list[np.ndarray]:
@@ -73,7 +78,9 @@ def _rows_by_leaf(rows: np.ndarray, of_leaf: np.ndarray, count: int, leaves: int
 
 def _as_matrix(columns: Sequence[np.ndarray], weights: Sequence[np.ndarray], width: int) -> csr_array:
     ends = np.cumsum([0, *map(len, columns)], dtype=np.int32)
-    matrix = csc_array((np.concatenate(weights), np.concatenate(columns), ends), shape=(width, len(columns)))
+    matrix = csc_array(
+        (np.concatenate(weights, dtype=np.float32), np.concatenate(columns), ends), shape=(width, len(columns))
+    )
     matrix.eliminate_zeros()
     return matrix.tocsr()
 
@@ -95,13 +102,15 @@ def _rivals(features: csr_array, centroids: csr_array, count: int, label: str) -
 
     cosines = SparseLinear(centroids)
 
-    def nearest(start: int) -> np.ndarray:
-        return torch.from_numpy(cosines(features[start : start + ROWS_AT_ONCE])).topk(count).indices.int().numpy()
+    rivals = np.empty((features.shape[0], count), np.int32)
+
+    def fill(start: int) -> None:
+        rows = slice(start, start + ROWS_AT_ONCE)
+        rivals[rows] = torch.from_numpy(cosines(features[rows])).topk(count).indices
 
     starts = range(0, features.shape[0], ROWS_AT_ONCE)
-    return np.concatenate(
-        list(tracked(in_threads(nearest, starts, chunk=1), f"{label}, rivals", len(starts), "batches"))
-    )
+    list(tracked(in_threads(fill, starts, chunk=1), f"{label}, rivals", len(starts), "batches"))
+    return rivals
 
 
 @njit(nogil=True, cache=True, fastmath=True)
