@@ -152,6 +152,7 @@ class Level(Trained):
     masking: Literal["exclude", "multiply", "none"] = "exclude"
     unmasked_weight: Share = 0.7
     flat_share: Share = 0.5
+    mirror: bool = False
     inherit: bool = True
     backbones: Literal["one", "per-parent", "shared"] = "one"
     max_backbones: PositiveInt = 64

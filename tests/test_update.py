@@ -197,3 +197,12 @@ def test_a_split_takes_its_parts_from_examples(vague):
         update(vague, "new", add=write_csv("add.csv", parts[:5]))
     assert update(vague, "new", mapping=split, add=write_csv("add.csv", parts))["split"] == ["D0 > S0"]
     assert load("new").predict([{"title": "right thing"}]).category[0] == "D0 > S0 > right"
+
+
+def test_rows_that_stop_at_a_branch_do_not_become_a_leaf_when_it_is_emptied():
+    rows = [
+        {**row, "category": row["category"][: 2 if n % 5 else None]} for n, row in enumerate(vague_titles(300, seed=0))
+    ]
+    old = run(data=write_csv("t.csv", rows), recipe="fast")
+    update(old, "new", mapping=mapping(*(f"D2 > S{shelf},D0 > T{shelf}" for shelf in range(4))))
+    assert len(chances("new", NEW).columns) == 12

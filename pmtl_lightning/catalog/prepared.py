@@ -12,6 +12,7 @@ from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.files import read_json, write_json
 from pmtl_lightning.taxonomy import Taxonomy
 
+TAXONOMY_FILE = "taxonomy.json"
 SCHEMA = pa.schema(
     {
         "number": pa.int64(),
@@ -35,7 +36,7 @@ class Prepared:
     def save(self, folder: Path) -> None:
         columns = [list(column) for column in zip(*self.rows, strict=True)]
         pq.write_table(pa.table(columns, schema=SCHEMA), folder / "rows.parquet")
-        write_json(folder / "taxonomy.json", self.taxonomy.to_json())
+        write_json(folder / TAXONOMY_FILE, self.taxonomy.to_json())
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -43,7 +44,7 @@ class Prepared:
             columns = file.read().to_pydict()
         columns["label"] = map(tuple, columns["label"])
         rows = [Row(*values) for values in zip(*columns.values(), strict=True)]
-        return cls(rows, Taxonomy.from_json(read_json(folder / "taxonomy.json")))
+        return cls(rows, Taxonomy.from_json(read_json(folder / TAXONOMY_FILE)))
 
     def on(self, sides: Collection[str]) -> list[int]:
         """The indexes of the rows on these sides of the split."""

@@ -116,14 +116,14 @@ class ScoreFusionScorer:
                 tops[member] = self.members[member](part).top()
             log_probs, scored = fuse_scores(tops, self.sets, network, self.groups, self.weights.log_sizes)
             if members is None:
-                batch.doubtful = part, rows
+                batch.doubtful = None if part is batch else (part, rows)
                 return Scores(log_probs, scored)
             # A strange title may come with a familiar photo.
             for reader in filter(None, map(self.readers.get, members)):
                 scored &= reader.familiar(part) == 1
             return Scores(log_probs, scored)
 
-        batch.doubtful = batch, places[:0]
+        batch.doubtful = Batch([]), places[:0]
         if self.gates and "image" in self.reads and not batch.photos:
             batch.pixels(CHECK_SIZE)  # a broken photo is noted even where it is not needed
         return cascaded(len(places), self.gates, score)

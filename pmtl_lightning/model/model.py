@@ -45,7 +45,7 @@ class Model:
         root: str | None = None,
         exact: bool = False,
     ) -> None:
-        """Photos are fetched under `root`, which by default is the `data.root` of training."""
+        """Photos are fetched under `root`, which by default is the `data.root` of training. `exact` forbids bf16."""
         self.folder = find_model(Path(path))
         self.manifest = manifest = Manifest.load(self.folder)
         self.taxonomy, self.columns, self.titles = manifest.taxonomy, manifest.columns, manifest.titles
@@ -85,9 +85,8 @@ class Model:
 
     def score(self, batch: Batch, member: str = "") -> Scores:
         # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
-        with (
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if self.device.type == "cuda" else nullcontext()
-        ):
+        on_gpu = self.device.type == "cuda"
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else nullcontext():
             scores = self.members[member](batch)
         return Scores(remapping(scores.log_probs), scores.scored) if (remapping := self.manifest.remapping) else scores
 

@@ -59,7 +59,7 @@ class Batch:
         self.products = products
         self.photos: list[Decoded] = []
         self.features: dict[object, tuple[Any, Tensor]] = {}  # by member, for models that share one
-        self.doubtful: tuple[Batch, Tensor] | None = None  # after a cascade, the rows that all its members saw
+        self.doubtful: tuple[Batch, Tensor] | None = None  # the rows that went through a whole cascade, if not all
 
     def subset(self, rows: Tensor) -> "Batch":
         """With the texts and the encoders' features that are at hand."""

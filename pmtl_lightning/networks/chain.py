@@ -83,6 +83,14 @@ class Chain(nn.Module):
 
     def forward(self, images: Tensor) -> ChainOutput:
         """Normalised log-probabilities of whole paths."""
+        output = self._once(images)
+        if not self.settings.mirror:
+            return output
+        return output._replace(
+            log_probs=(output.log_probs + self._once(images.flip(3)).log_probs).div(2).log_softmax(1)
+        )
+
+    def _once(self, images: Tensor) -> ChainOutput:
         count = images.shape[0]  # `len` would fix the batch size in an ONNX graph
         log_probs, rows = images.new_zeros(count, 1), torch.arange(count, device=images.device)
         raw, impossible = torch.zeros_like(rows), rows < 0

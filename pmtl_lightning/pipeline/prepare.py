@@ -14,6 +14,7 @@ from pmtl_lightning.progress import say
 SUMMARY_FILE = "catalog.json"
 FINDINGS_FILE = "findings.csv"
 GENERATED_FILE = "generated.parquet"
+TARGETS_FILE = "targets.json"  # after `update --mapping`, where each stage's leaves have gone
 
 
 def build(planner: Planner, folder: Path) -> Record:

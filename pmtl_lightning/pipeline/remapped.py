@@ -12,10 +12,9 @@ from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.remapping import Remapping
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.pipeline.prepare import TARGETS_FILE
 from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
-
-TARGETS_FILE = "targets.json"
 
 
 def build(context: Context) -> Record:
