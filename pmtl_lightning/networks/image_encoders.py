@@ -18,7 +18,7 @@ TORCHVISION = "torchvision/"
 CONV4_SIZE = 84
 # A CPU is quickest on batches whose activations fit its cache, and a GPU on large ones.
 PIXELS_AT_ONCE = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
-STEADY_PIXELS = 80_000
+STEADY_PIXELS = 40_000
 
 
 @dataclass(frozen=True)

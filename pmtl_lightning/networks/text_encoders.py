@@ -15,7 +15,7 @@ from pmtl_lightning.networks.encoder import Encoder, filled, hub_source, load_tr
 
 PADDING = -1
 TEXTS_AT_ONCE = 64
-STEADY_TOKENS, LENGTH_STEP = 192, 4
+STEADY_ROWS, LENGTH_STEP = 8, 8
 # Far more than any tokenizer puts into one token, so that a very long text is cut before it is tokenized.
 CHARACTERS_PER_TOKEN = 32
 WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\S")
@@ -99,8 +99,8 @@ class SentenceEncoder(Encoder):
         if self.steady:
             tokens, lengths = F.pad(tokens, (0, LENGTH_STEP), value=PADDING), (lengths // LENGTH_STEP + 1) * LENGTH_STEP
             for length in lengths.unique().tolist():
-                for rows in (lengths == length).nonzero()[:, 0].split(count := max(1, STEADY_TOKENS // length)):
-                    features[rows] = self(filled(tokens[rows, : min(length, self.max_tokens)], count))[: len(rows)]
+                for rows in (lengths == length).nonzero()[:, 0].split(STEADY_ROWS):
+                    features[rows] = self(filled(tokens[rows, : min(length, self.max_tokens)], STEADY_ROWS))[: len(rows)]
         else:
             for rows in lengths.argsort(stable=True).split(TEXTS_AT_ONCE):
                 features[rows] = self(tokens[rows, : int(lengths[rows].max())].to(self.device)).cpu()

@@ -1,12 +1,14 @@
 """Concurrent requests as batches, on one thread, behind a queue of stated length."""
 
 import asyncio
+import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 BATCH_ROWS = 256
+PATIENCE, MOST_PATIENCE = 0.5, 0.03  # a share of the last batch's time, and seconds
 
 
 class OverloadError(Exception):
@@ -22,7 +24,7 @@ class _Job:
 
 
 class Batcher:
-    """No request waits for company: a batch is whatever arrived while the last one ran."""
+    """A batch is what arrived while the last one ran, or just after. A lone client never waits for company."""
 
     def __init__(self, most_waiting: int, on_batch: Callable[[int], None]) -> None:
         self.most_waiting, self.on_batch = most_waiting, on_batch
@@ -58,7 +60,13 @@ class Batcher:
 
     async def _drain(self) -> None:
         while self.jobs:
-            await self._run(self._take())
+            started, jobs = time.monotonic(), self._take()
+            await self._run(jobs)
+            # Those just answered may be back at once. Without them, the clients would form two half batches for good.
+            ended, expected = time.monotonic(), min(BATCH_ROWS, self.waiting + sum(len(job.rows) for job in jobs))
+            patience = min(MOST_PATIENCE, PATIENCE * (ended - started))
+            while expected > max(1, self.waiting) and time.monotonic() < ended + patience:
+                await asyncio.sleep(0.001)
 
     async def _run(self, jobs: list[_Job]) -> None:
         rows = [row for job in jobs for row in job.rows]
