@@ -9,6 +9,7 @@ The parts are start, fast, training, autogluon, shop and scale.
 import json
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,11 @@ def ratio(what: str, ours: float, theirs: float, unit: str) -> None:
 
 def predicting_rate(model: Path, table: Path, out: Path) -> float:
     """From the table's file to the answers' file, with the model loaded, as the peers are timed."""
+    with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at its parent's, so this one loads no model
+        return pool.submit(_predicting_rate, model, table, out).result()
+
+
+def _predicting_rate(model: Path, table: Path, out: Path) -> float:
     import pmtl_lightning
 
     loaded = pmtl_lightning.load(model)

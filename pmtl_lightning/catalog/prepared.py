@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,6 +13,7 @@ from pmtl_lightning.files import read_json, write_json
 from pmtl_lightning.taxonomy import Taxonomy
 
 TAXONOMY_FILE = "taxonomy.json"
+ROWS_AT_ONCE = 16_384
 SCHEMA = pa.schema(
     {
         "number": pa.int64(),
@@ -40,10 +41,13 @@ class Prepared:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        rows: list[Row] = []
+        shared: dict[object, Any] = {}  # one object for each label and side, not one for each row
         with pq.ParquetFile(folder / "rows.parquet") as file:
-            columns = file.read().to_pydict()
-        columns["label"] = map(tuple, columns["label"])
-        rows = [Row(*values) for values in zip(*columns.values(), strict=True)]
+            for columns in map(pa.RecordBatch.to_pydict, file.iter_batches(ROWS_AT_ONCE)):
+                columns["label"] = [shared.setdefault(own, own) for own in map(tuple, columns["label"])]
+                columns["side"] = [shared.setdefault(own, own) for own in columns["side"]]
+                rows += map(Row, *columns.values())
         return cls(rows, Taxonomy.from_json(read_json(folder / TAXONOMY_FILE)))
 
     def on(self, sides: Collection[str]) -> list[int]:

@@ -14,10 +14,11 @@ class SparseLinear:
     def __init__(self, weights: csr_array) -> None:
         self.weights, leaves = weights, weights.shape[1]
         common = np.flatnonzero(np.diff(weights.indptr) > max(32, DENSE_SHARE * leaves))
-        rows = np.pad(weights[common].toarray(), [(0, 0), (0, -leaves % TILE)])
-        self.step = np.float32(np.abs(rows).max(initial=1e-9) / STEPS)
-        tiles = np.rint(rows / self.step).astype(np.int16).reshape(len(common), rows.shape[1] // TILE, TILE)
-        self.dense = np.ascontiguousarray(tiles.transpose(1, 0, 2))
+        self.step = np.float32(max(weights.data.max(initial=1e-9), -weights.data.min(initial=0)) / STEPS)
+        self.dense = np.empty((-(-leaves // TILE), len(common), TILE), np.int16)
+        for start in range(0, len(common), TILE):  # as floats, all of them could take gigabytes
+            rows = np.pad(weights[common[start : start + TILE]].toarray(), [(0, 0), (0, -leaves % TILE)])
+            self.dense[:, start : start + TILE] = np.rint(rows / self.step).reshape(len(rows), -1, TILE).swapaxes(0, 1)
         # One lookup for each feature: its span of weights, or its dense row and -1.
         self.places = np.stack([weights.indptr[:-1], weights.indptr[1:]], 1)
         self.places[common, 0], self.places[common, 1] = np.arange(len(common)), -1

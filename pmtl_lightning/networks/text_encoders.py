@@ -100,7 +100,9 @@ class SentenceEncoder(Encoder):
             tokens, lengths = F.pad(tokens, (0, LENGTH_STEP), value=PADDING), (lengths // LENGTH_STEP + 1) * LENGTH_STEP
             for length in lengths.unique().tolist():
                 for rows in (lengths == length).nonzero()[:, 0].split(STEADY_ROWS):
-                    features[rows] = self(filled(tokens[rows, : min(length, self.max_tokens)], STEADY_ROWS))[: len(rows)]
+                    features[rows] = self(filled(tokens[rows, : min(length, self.max_tokens)], STEADY_ROWS))[
+                        : len(rows)
+                    ]
         else:
             for rows in lengths.argsort(stable=True).split(TEXTS_AT_ONCE):
                 features[rows] = self(tokens[rows, : int(lengths[rows].max())].to(self.device)).cpu()

@@ -1,7 +1,6 @@
 """An n-gram stage: a linear model on the words and characters of the text."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -30,10 +29,10 @@ MOST_USUAL_SHARE = 0.4
 
 
 def build(context: Context) -> Record:
-    return context.solve(_solve)
+    return context.solve(lambda alone: alone.store(_solve(alone).save(alone.folder)))
 
 
-def _solve(context: Context) -> Record:
+def _solve(context: Context) -> NgramScorer:
     context.require(context.spans)
     settings = cast(Ngram, context.step.settings)
     rows, leaves, parents = context.prepared.rows, context.taxonomy.leaves, branches(context.taxonomy)[0]
@@ -67,7 +66,14 @@ def _solve(context: Context) -> Record:
     spans = np.array([*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))])
     weights = _fit(of_taught(features), spans, omitted_by, parents.numpy(), settings, context.step.name)
 
-    linear = lru_cache(1 if len(rows) > MANY_ROWS else FITS)(lambda fit: SparseLinear(weights(fit)))
+    unpacked: dict[int, SparseLinear] = {}
+
+    def linear(fit: int) -> SparseLinear:
+        if fit not in unpacked:
+            if len(rows) > MANY_ROWS:
+                unpacked.clear()
+            unpacked[fit] = SparseLinear(weights(fit))
+        return unpacked[fit]
 
     def raw(fit: int, rows: np.ndarray) -> Tensor:
         return leaf_margins(features[rows], linear(fit), parents)
@@ -78,7 +84,9 @@ def _solve(context: Context) -> Record:
         return Scores((scale * unseen_scores(raw, rows, context.fits)).log_softmax(1), context.readable(rows))
 
     context.report(score)
-    return context.store(NgramScorer(idf, weights(FULL) * np.float32(scale), parents, usual_share).save(context.folder))
+    final = linear(FULL).weights
+    final.data *= np.float32(scale)
+    return NgramScorer(idf, final, parents, usual_share)
 
 
 def _usual_share(held_out: csr_array, frequency: np.ndarray) -> float:

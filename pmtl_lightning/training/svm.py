@@ -77,12 +77,11 @@ def _rows_by_leaf(rows: np.ndarray, of_leaf: np.ndarray, count: int, leaves: int
 
 
 def _as_matrix(columns: Sequence[np.ndarray], weights: Sequence[np.ndarray], width: int) -> csr_array:
-    ends = np.cumsum([0, *map(len, columns)], dtype=np.int32)
-    matrix = csc_array(
-        (np.concatenate(weights, dtype=np.float32), np.concatenate(columns), ends), shape=(width, len(columns))
-    )
-    matrix.eliminate_zeros()
-    return matrix.tocsr()
+    ends = np.cumsum([0, *(int(np.count_nonzero(own)) for own in weights)], dtype=np.int32)
+    values, features = np.empty(ends[-1], np.float32), np.empty(ends[-1], np.int32)
+    for start, end, own, theirs in zip(ends, ends[1:], weights, columns, strict=False):
+        values[start:end], features[start:end] = own[kept := own != 0], theirs[kept]
+    return csc_array((values, features, ends), shape=(width, len(columns))).tocsr()
 
 
 def _centroids(features: csr_array, positives: Sequence[np.ndarray]) -> csr_array:
