@@ -24,7 +24,7 @@ class _Job:
 
 
 class Batcher:
-    """A batch is what arrived while the last one ran, or just after. A lone client never waits for company."""
+    """A batch is what arrived while the last one ran, or just after. Single rows in turn never wait for company."""
 
     def __init__(self, most_waiting: int, on_batch: Callable[[int], None]) -> None:
         self.most_waiting, self.on_batch = most_waiting, on_batch
