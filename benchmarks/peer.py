@@ -76,7 +76,11 @@ class AutoGluon:
         settings |= {"optim.lr": 4e-4, "optim.max_epochs": int(epochs), "optim.val_check_interval": 1.0}
         self.model = MultiModalPredictor("category", "multiclass", path=f"{scratch}/model", enable_progress_bar=False)
         kinds = {column: "image_path" if column == "image" else "text" for column in self.columns}
-        self.model.fit(rows[[*self.columns, "category"]], hyperparameters=settings, column_types=kinds)
+        held_out = min(max(500 / len(rows), 0.1), 0.2)  # its own default, under 5,000 rows
+        self.rows_trained = (1 - held_out) * len(rows) * int(epochs)
+        self.model.fit(
+            rows[[*self.columns, "category"]], hyperparameters=settings, column_types=kinds, holdout_frac=held_out
+        )
 
     def __call__(self, rows: pd.DataFrame) -> list[str]:
         return list(self.model.predict(rows[self.columns]))
@@ -88,7 +92,7 @@ def main(name: str, train: str, test: str, *more: str) -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         rows, started = table(train), time.perf_counter()
         model = peer(rows, scratch, *options)
-        found = {"fit_seconds": time.perf_counter() - started}
+        found = {"fit_seconds": time.perf_counter() - started, "rows_trained": getattr(model, "rows_trained", None)}
         started = time.perf_counter()
         guesses = model(rows := table(timed))
         found["rows_per_second"] = len(rows) / (time.perf_counter() - started)

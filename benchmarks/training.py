@@ -17,7 +17,7 @@ import pmtl_lightning
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.config import Machine
 from pmtl_lightning.files import read_json
-from pmtl_lightning.training.trainer import precision
+from pmtl_lightning.training.ranks import precision
 
 ENCODER, EPOCHS, LEAVES = "resnet18.tv_in1k", 2, 200
 

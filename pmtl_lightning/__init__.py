@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pmtl_lightning.errors import InputError
 
 if TYPE_CHECKING:
-    from pmtl_lightning.catalog.rows import Rows
+    from pmtl_lightning.catalog.inputs import Rows
     from pmtl_lightning.model.model import Model
     from pmtl_lightning.pipeline.compare import Comparison
     from pmtl_lightning.pipeline.run import RunResult
@@ -248,6 +248,9 @@ def _output(out: StrPath, *inputs: Rows | None) -> Path:
     if "://" in str(out):
         raise InputError(f"Results are written to a disk, and {out} is a URL.")
     for table in inputs:
-        if isinstance(table, str | PathLike) and Path(out).resolve() == Path(table).resolve():
-            raise InputError(f"The results would replace the table {table}. Name another output file.")
+        if isinstance(table, str | PathLike):
+            written, read = Path(out).resolve(), Path(table).resolve()
+            if written == read or (read in written.parents and written.suffix.lower() == ".parquet"):
+                harm = "replace" if written == read else "become a part of"
+                raise InputError(f"The results would {harm} the table {table}. Name another output file.")
     return Path(out)

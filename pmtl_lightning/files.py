@@ -32,13 +32,18 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def is_vacant(folder: Path) -> bool:
+    """It is missing, or holds nothing but the drafts of a `filling` that was killed."""
+    return not folder.exists() or (folder.is_dir() and all(own.match(".*.tmp") for own in folder.iterdir()))
+
+
 @contextmanager
 def filling(folder: Path, last: str) -> Iterator[Path]:
     """Yield a temporary folder whose content replaces that of `folder` only if the block succeeds.
 
     An empty `folder` may be a mount or the working directory, so it stays, and gets the file named `last` last.
     """
-    token, inside = uuid.uuid4().hex[:12], folder.is_dir() and not any(folder.iterdir())
+    token, inside = uuid.uuid4().hex[:12], folder.is_dir() and is_vacant(folder)
     draft = folder / f".{token}.tmp" if inside else folder.with_name(f".{folder.name}.{token}.tmp")
     try:
         draft.mkdir(parents=True)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 
@@ -32,3 +33,9 @@ class Placement:
 
 def is_first_rank() -> bool:
     return Placement.current().rank == 0
+
+
+def has_gpu() -> bool:
+    """Asks the driver's files, since planning does not import torch."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))

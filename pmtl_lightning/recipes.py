@@ -21,6 +21,7 @@ S = TypeVar("S", bound=BaseModel)
 
 PROJECT_FILE = Path("pmtl.yaml")
 PATH_KEYS = ("table", "taxonomy", "weights", "cache")
+SECTIONS = ("data", "machine", "wandb", "stages", "every")
 MAX_YAML_BYTES = 1 << 20
 
 
@@ -94,7 +95,8 @@ def _read(path: Path) -> Layer:
     layer = _parse_yaml(path.read_bytes(), path) or {}
     if not isinstance(layer, dict):
         raise InputError(f"{path} must hold `key: value` settings.")
-    return _anchored(layer, path.parent)
+    # A section whose lines are all commented out is null.
+    return _anchored({key: own for key, own in layer.items() if own is not None or key not in SECTIONS}, path.parent)
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
@@ -151,8 +153,12 @@ class Recipe:
     def resolve(cls, layers: list[Layer]) -> "Recipe":
         chosen: Layer = reduce(merge, layers, {})
         file = _find(str(chosen.get("recipe", "default")), "recipe", "stages")
-        layers = [*_recipe_layers(file, str(chosen.get("profile"))), *layers]
-        recipe = cls(validate(Config, _with_hint(layers)), layers)
+        whole = [*_recipe_layers(file, str(chosen.get("profile"))), *layers]
+        recipe = cls(validate(Config, _with_hint(whole)), whole)
+        if "profile" not in chosen and recipe.config.profile != "auto":  # the recipe names its own
+            return cls.resolve([*layers, {"profile": recipe.config.profile}])
+        for layer in whole:  # a stage's settings are read from each
+            validate(Config, {key: layer[key] for key in ("stages", "every") if key in layer})
         recipe._check()
         return recipe
 

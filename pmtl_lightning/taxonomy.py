@@ -18,7 +18,8 @@ def as_typed(text: str) -> str:
     """The text without what editors change unasked: spacing, curly quotes, dashes and the encoding of accents."""
     if not text.isascii():
         text = _TYPESET.sub(lambda mark: _PLAIN[ord(mark[0])], unicodedata.normalize("NFC", text))
-    return " ".join(text.split())
+    # Any white space but the plain one is unprintable. Most texts have none to collapse.
+    return " ".join(text.split()) if "  " in text or not text.isprintable() else text.strip()
 
 
 @lru_cache(maxsize=1 << 16)

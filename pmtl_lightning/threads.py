@@ -22,9 +22,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(work: Callable[[T], R], items: Iterable[T], chunk: int = 16, *, remote: bool = False) -> Iterator[R]:
+def in_threads(
+    work: Callable[[T], R], items: Iterable[T], chunk: int = 16, *, remote: bool = False, most: int = MOST_THREADS
+) -> Iterator[R]:
     """`map`, in order, and only a little ahead of its reader. `remote` work mostly waits, so it gets more threads."""
-    workers, chunk = (MOST_THREADS, 2) if remote else (min(cores(), MOST_THREADS), chunk)
+    workers, chunk = (MOST_THREADS, 2) if remote else (min(cores(), MOST_THREADS, most), chunk)
     pool = ThreadPoolExecutor(workers)
     try:
         pending = []

@@ -7,9 +7,15 @@ import pandas as pd
 import pytest
 from catalogs import counts, photo, surveyed, write_csv
 
-from pmtl_lightning import InputError, check
+from pmtl_lightning import InputError, check, plan
+from pmtl_lightning.catalog.inputs import read_rows
+from pmtl_lightning.catalog.products import split_photos
+from pmtl_lightning.catalog.row import Row
+from pmtl_lightning.catalog.seen import digests_of
+from pmtl_lightning.catalog.sources import Sources
 from pmtl_lightning.catalog.taxonomy_files import read_taxonomy
 from pmtl_lightning.catalog.text import clean
+from pmtl_lightning.config import Columns, Data
 
 PATHS = [("Men", "Shoes"), ("Women", "Shoes"), ("Women", "Bags, belts & hats", "Day/Night")]
 
@@ -155,3 +161,51 @@ def test_photo_bytes_in_parquet_equal_the_files(wrap):
 )
 def test_text_is_cleaned(raw, text):
     assert clean(raw) == text
+
+
+def test_urls_in_one_cell_keep_their_own_commas():
+    urls = ["https://x.example/w_3,h_3/a.jpg", "https://x.example/w_3,h_3/b.jpg"]
+    assert split_photos(", ".join(urls) + ";", str) == urls
+
+
+@pytest.mark.parametrize(("mapped", "read"), [("packshot", ["a.png"]), ("{packshot}.jpg", ["b.png", "a.png.jpg"])])
+def test_the_standard_image_column_comes_before_a_template_and_never_before_a_mapped_column(mapped, read):
+    (product,) = read_rows([{"packshot": "a.png", "image": "b.png"}], Columns(image=mapped), labels=False, root=None)
+    assert [Path(name).name for name in product.photos] == read
+
+
+def test_a_template_finds_photos_in_any_folder():
+    for name in ("images/x/1.png", "images/y/z/2.png", "images/y/z/11.png"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    products = read_rows([{"id": own} for own in "123"], Columns(image="images/**/{id}.png"), labels=False, root=None)
+    found = [Path(product.photos[0]).relative_to(Path.cwd()).as_posix() for product in products]
+    assert found == ["images/x/1.png", "images/y/z/2.png", "images/3.png"]
+
+
+def test_a_tree_of_photos_is_watched_through_links_and_takes_no_run_folder():
+    Path("elsewhere/Shoes").mkdir(parents=True)
+    Path("photos").mkdir()
+    Path("photos/Men").symlink_to(Path("elsewhere").absolute())
+    sources = Sources.of_table(Data(table=Path("photos")))
+    assert sources.unchanged()
+    Path("elsewhere/Shoes/1.png").write_bytes(photo(1))
+    assert not sources.unchanged()
+    with pytest.raises(InputError, match="would become a part of the catalog"):
+        plan(data="photos", out="photos/run")
+
+
+def test_a_placeholder_is_not_among_what_a_model_has_seen():
+    rows = [Row(number, "", "", "", 7 if number < 30 else 100 + number, (str(number % 9),)) for number in range(40)]
+    assert digests_of(rows, ["image"]) == set(range(130, 140))
+
+
+@pytest.mark.parametrize("lines", ["A|x\nA|y\nB", "1 - A > x\n2 - A > y\n3 - B"])
+def test_a_taxonomy_file_may_have_the_catalogs_separator_or_its_own(lines):
+    Path("tree.txt").write_text(lines)
+    assert read_taxonomy(Path("tree.txt"), "|").leaves == [("A", "x"), ("A", "y"), ("B",)]
+
+
+def test_a_test_share_that_can_take_no_row_is_refused():
+    table = write_csv("t.csv", [{"title": f"t{n}", "category": "AB"[n % 2], "split": "train"} for n in range(20)])
+    assert "No row can be set aside" in surveyed(table, test_share=0.2).blockers[0]

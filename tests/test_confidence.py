@@ -226,3 +226,18 @@ def test_new_words_and_leaves_that_the_catalog_lacks_do_not_make_a_model_too_sur
     metrics = evaluate(result, long_tail(vague_titles(3000, seed=1), 1))
     assert metrics["calibration_error"] < 0.04
     assert metrics["promises"][0]["precision"] > 0.89
+
+
+def test_nothing_is_safe_below_a_parent_that_the_stored_scores_would_lack(model, monkeypatch):
+    rows = [row | {"p": "D0"} for row in NEW[:400] if not row["category"].startswith("D0")]
+
+    def deeper():
+        return model.predict(rows, parent_column="p", min_precision=0.7).safe_category != "D0"
+
+    before = deeper()
+    monkeypatch.setattr("pmtl_lightning.model.scorer.TOP_LEAVES", 2)
+    listed = (
+        model.predict(rows, top_k=2)[["category", "category_2"]].map(lambda path: path.startswith("D0")).any(axis=1)
+    )
+    assert before[~listed].any()
+    assert not deeper()[~listed].any()

@@ -11,7 +11,7 @@ from catalogs import read_csv
 from PIL import Image
 
 from pmtl_lightning import InputError, evaluate, export, load, run
-from pmtl_lightning.model.scorer import Batch
+from pmtl_lightning.model.batch import Batch
 
 
 def test_an_export_stands_alone_and_answers_as_its_run_does(fused, shop, rows):

@@ -5,7 +5,9 @@ import json
 import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -16,7 +18,9 @@ from torch.nn import functional as F
 from pmtl_lightning import InputError, evaluate, load, plan, run
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.networks.feature_fusion import LowRank
+from pmtl_lightning.networks.score_fusion import CANDIDATES, SCALE, TINY, shortlist_of
 from pmtl_lightning.pipeline import features
+from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.plan import Planner
 from pmtl_lightning.pipeline.unseen import Unseen
@@ -314,3 +318,22 @@ def test_a_gate_is_as_high_as_the_budget_needs():
         tier = torch.stack([honest, (torch.rand(4000) < chances).float(), chances], 1)
         assert [gate.threshold for gate in choose_gates([[0]], [tier, whole], 0.0002)] == gates
     assert choose_gates([[0]], [whole[:100], whole[:100]], 0.001) == []
+
+
+def test_a_sample_for_calibration_comes_from_all_of_a_sorted_table():
+    context = SimpleNamespace(seed=0, fits=np.arange(10_000) % 5)
+    drawn = Context.sample(context, range(10_000), 300)
+    assert {row % 5 for row in drawn} == {0}
+    assert {row // 1000 for row in drawn} == set(range(10))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shortlist_equals_that_of_the_members_whole_scores(seed):
+    torch.manual_seed(seed)
+    whole, group = torch.randn(3, 5, 40).mul(3).log_softmax(2), torch.arange(40) // 7
+    found = shortlist_of([own.topk(40)[::-1] for own in whole], [group], torch.zeros(40))
+    best = whole.exp().mean(0).topk(CANDIDATES).indices
+    branch = whole.exp() @ F.one_hot(group).float()
+    assert torch.equal(found.candidates, best)
+    torch.testing.assert_close(found.features[..., 0] * SCALE, whole[0].gather(1, best))
+    torch.testing.assert_close(found.features[..., 3] * SCALE, (branch[0].gather(1, group[best]) + TINY).log())

@@ -2,12 +2,15 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from catalogs import write_csv
 from scipy import sparse
 from scipy.optimize import minimize
 
 from pmtl_lightning import evaluate, load, run
 from pmtl_lightning.config import Ngram
+from pmtl_lightning.networks import ngrams
+from pmtl_lightning.networks.largest import best_columns
 from pmtl_lightning.networks.ngrams import count_ngrams, weigh
 from pmtl_lightning.networks.sparse_linear import SparseLinear
 from pmtl_lightning.training import svm
@@ -23,6 +26,10 @@ def test_counts_are_of_words_pairs_and_characters_within_words():
     assert grams("Crème, BRÛLÉE!") == grams("creme brulee")
     assert grams("tea", "tea") == dict.fromkeys(grams("tea"), 1.5)
     assert grams("") == grams("?!") == {}
+
+
+def test_a_text_that_grows_as_it_is_folded_is_cut_all_the_same():
+    assert grams("\ufb03" * 400) == grams("ffi" * 400)
 
 
 def test_scripts_without_spaces_share_features():
@@ -92,3 +99,21 @@ def test_a_description_and_a_configured_column_are_text_too():
     ]
     model = load(run(data=write_csv("t.csv", rows), recipe="fast", settings={"data.columns.text": "brand"}))
     assert list(model.predict([{**row, "title": "new"} for row in rows[:4]]).category) == [*"0123"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_table_folds_a_text_as_unicode_does(seed):
+    chance = random.Random(seed)
+    for top in (0x80, 0x250, 0x400):
+        text = "".join(chr(chance.randrange(top)) for _ in range(8)) + " Éé"
+        assert grams(text) == grams(text + "\u2026") == grams(text + " \u2603") == grams(ngrams._fold(text))
+
+
+@pytest.mark.parametrize("width", [1, 32, 33, 500])
+def test_the_best_columns_are_those_of_a_stable_sort(width):
+    torch.manual_seed(width)
+    scores = (
+        torch.randint(-20, 20, (50, width)).float().masked_fill(torch.rand(50, width) < torch.rand(50, 1), -torch.inf)
+    )
+    expected = scores.argsort(dim=1, descending=True, stable=True)[:, :32]
+    assert torch.equal(best_columns(scores, min(32, width)), expected)

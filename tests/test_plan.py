@@ -9,7 +9,8 @@ import pytest
 from catalogs import photo, read_csv, write_catalog, write_csv
 
 from pmtl_lightning import InputError, load, plan, run
-from pmtl_lightning.pipeline import context
+from pmtl_lightning.pipeline import training
+from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.run_folder import RunFolder
 
 
@@ -31,7 +32,7 @@ def test_plan_writes_nothing(shop):
 
 
 def test_a_second_run_trains_nothing(options, monkeypatch):
-    monkeypatch.setattr(context, "fit", failing)
+    monkeypatch.setattr(training, "fit", failing)
     before = stamps(options["out"])
     assert run("level3", **options).built == run("level3", **options, force=True).built == []
     assert stamps(options["out"]) == before
@@ -64,7 +65,7 @@ def test_a_stale_stage_shows_the_change_and_its_old_model_stays_until_the_new_on
     with pytest.raises(InputError, match=r"(?s)level2: epochs: 5 -> 2.*--force"):
         run("level2", **options)
     with monkeypatch.context() as patch:
-        patch.setattr(context, "fit", failing)
+        patch.setattr(training, "fit", failing)
         with pytest.raises(RuntimeError):
             run("level2", **options, force=True)
     assert before.items() <= stamps(options["out"]).items()
@@ -110,15 +111,15 @@ def test_new_pretrained_weights_in_the_hub_cache_make_a_stage_stale(options, mon
 
 
 def test_the_choice_of_sizes_is_made_once(shop, monkeypatch):
-    monkeypatch.setattr("pmtl_lightning.pipeline.job._has_gpu", lambda: True)
+    monkeypatch.setattr("pmtl_lightning.pipeline.job.has_gpu", lambda: True)
     run("prepare", data=shop)
-    monkeypatch.setattr("pmtl_lightning.pipeline.job._has_gpu", lambda: False)
+    monkeypatch.setattr("pmtl_lightning.pipeline.job.has_gpu", lambda: False)
     assert RunFolder(run("prepare", data=shop).folder).choices()["profile"] == "gpu"
 
 
 def test_an_unfinished_target_is_refused_with_the_finished_stages(monkeypatch):
     run("level1", configs="tiny")
-    monkeypatch.setattr(context, "fit", failing)
+    monkeypatch.setattr(training, "fit", failing)
     with pytest.raises(RuntimeError):
         run("level2", configs="tiny")
     with pytest.raises(InputError, match=r"not finished its target, level2.*runs/default/level1"):
@@ -173,3 +174,9 @@ def test_a_broken_row_that_is_added_later_is_reported_and_makes_nothing_stale(tm
     table.write_text(table.read_text() + "x,a,b,c,d,e\n")
     result = run("prepare", data=table)
     assert (result.built, result.catalog["findings"][0]["kind"]) == ([], "too_many_fields")
+
+
+def test_a_recipe_may_name_its_profile_and_a_section_may_be_empty():
+    Path("mine.yaml").write_text("extends: default\nprofile: cpu-large\n")
+    Path("pmtl.yaml").write_text("every:\n#  level: {epochs: 1}\n")
+    assert "dinov2" in Job.of(recipe="mine.yaml").recipe.steps(2)["fe-image"].settings.encoder.name

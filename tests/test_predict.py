@@ -161,3 +161,15 @@ def test_an_interrupted_prediction_goes_on_where_it_stopped_unless_the_table_cha
         assert sum(scored) == (800 if changed else 800 - 256)
         pd.testing.assert_frame_equal(pd.read_csv("out.csv"), pd.read_csv("whole.csv"), atol=0.001)
         assert not Path("out.csv.partial").exists()
+
+
+def test_a_fault_in_reading_keeps_the_answers_so_far(model, rows, monkeypatch):
+    def failing(*_, **__):
+        yield from [Product(0, "a")] * 600
+        raise InputError("t.csv cannot be read: Stale file handle")
+
+    table = write_csv("t.csv", rows)
+    monkeypatch.setattr(model, "read", failing)
+    with pytest.raises(InputError, match="Stale"):
+        predict(model, table, "out.csv")
+    assert len(Path("out.csv.partial/answers.jsonl").read_text().splitlines()) == 2

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
 
 import pmtl_lightning
 from pmtl_lightning import InputError, index, load, open_index, search
-from pmtl_lightning.pipeline import embedding
+from pmtl_lightning.pipeline import gallery
 from pmtl_lightning.search import encoders, vectors
 from pmtl_lightning.search.encoders import Encoders
 
@@ -110,12 +110,12 @@ def test_an_interrupted_build_goes_on_and_the_old_index_answers_meanwhile(traine
     index(rows[:20], "index", model=trained)
     embed, calls = Encoders.embed, iter([True, False])
     with monkeypatch.context() as patch:
-        patch.setattr(embedding, "SECONDS_BETWEEN_SHARDS", 0)
+        patch.setattr(gallery, "SECONDS_BETWEEN_SHARDS", 0)
         patch.setattr(Encoders, "embed", lambda *arguments: embed(*arguments) if next(calls) else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             index(rows, "index")
     assert len(open_index("index").ids) == 20
-    assert index(rows, "index")["embedded"] == 240 - 20 - embedding.ROWS_AT_ONCE
+    assert index(rows, "index")["embedded"] == 240 - 20 - gallery.ROWS_AT_ONCE
 
 
 def test_the_wrong_encoder_a_wrong_folder_of_photos_and_repeated_ids_leave_the_index_as_it_was(trained, fused, rows):

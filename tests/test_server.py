@@ -83,6 +83,8 @@ def test_search_answers_as_python_does(client, gallery, rows):
     expected = [ids(gallery.search(k=3, **query)[0]) for query in ({"image": photo}, {"id": "P002"})]
     assert list(map(ids, client.post("/search/batch", json={"queries": queries, "k": 3}).json()["answers"])) == expected
     assert [ids(client.post("/search", json=query | {"k": 3}).json()) for query in queries] == expected
+    mixed = client.post("/search/batch", json={"queries": [{"id": "gone"}, queries[1]], "k": 3}).json()["answers"]
+    assert ("no product" in mixed[0]["note"], ids(mixed[1])) == (True, expected[1])
     assert ids(client.post("/search/upload", data={"k": 3}, files={"image": photo}).json()) == expected[0]
 
 

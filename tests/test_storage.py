@@ -9,12 +9,15 @@ import boto3
 import fsspec
 import pandas as pd
 import pytest
+import torch
 from catalogs import counts, photo, read_csv, serving, stored_weights, write_csv
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.wrappers import Request, Response
 
 from pmtl_lightning import InputError, check, evaluate, load, plan, run
 from pmtl_lightning.catalog import storage
+from pmtl_lightning.catalog.products import Product
+from pmtl_lightning.model.batch import Batch
 
 
 @pytest.fixture(autouse=True)
@@ -122,8 +125,17 @@ def test_urls_are_fetched_only_under_the_root_which_the_model_keeps(shop):
         paths = ["photos/images/P001.png", "photos/none.png", "photos/moved.png"]
         paths += ["private/key.png", "photos-private/key.png", "photos/../key.png", "photos/%2E%2e/key.png"]
         notes = load(result).predict([{"image": f"{address}/{path}"} for path in paths])["note"].tolist()
-    assert notes[:2] == ["", "photo missing"]
+        with pytest.raises(InputError, match="redirects"):
+            check(f"{address}/moved.png")
+    assert notes[:3] == ["", "photo missing", "photo missing"]
     assert notes[3:] == ["photo is a URL, which is not fetched"] * 4
-    assert notes[2]
     assert not [path for path in asked if "key" in path]
     assert not list(Path().rglob("*.tmp"))
+
+
+def test_members_that_decode_a_photo_at_their_own_sizes_download_it_once(monkeypatch):
+    reads = []
+    monkeypatch.setattr(storage, "read", lambda url, most: reads.append(url) or photo(1))
+    batch = Batch([Product(0, "", photos=(storage.Remote("s3://shop/1.png"),))])
+    assert [len(own.pixels(size)[0]) for own, size in ((batch, 16), (batch.subset(torch.tensor([0])), 32))] == [1, 1]
+    assert len(reads) == 1

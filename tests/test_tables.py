@@ -179,3 +179,16 @@ def test_a_photo_tree_follows_links_without_looping_and_counts_other_files():
 
 def test_half_a_character_in_json_is_kept_as_an_escape():
     assert surveyed(saved("t.jsonl", '{"id": "a\\ud83d", "title": "b", "category": "A"}')).rows[0].id == "a\\ud83d"
+
+
+def test_a_sheet_that_was_copied_repeats_its_ids():
+    Path("book.xlsx").write_bytes(workbook([[HEADER, *ROWS]] * 2))
+    assert counts("book.xlsx")["repeated_id"] == len(ROWS)
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.jsonl"])
+def test_a_record_of_nulls_is_a_row(name):
+    frame = pd.DataFrame({"title": ["a", None, "b"], "category": ["A", None, "B"]})
+    frame.to_parquet("t.parquet")
+    frame.to_json("t.jsonl", orient="records", lines=True)
+    assert check(name)["rows"] == 3

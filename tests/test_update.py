@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -7,11 +8,11 @@ import torch
 from catalogs import read_csv, stored_weights, vague_titles, write_catalog, write_csv
 from safetensors.torch import load_file
 
-from pmtl_lightning import InputError, evaluate, export, load, run, update
+from pmtl_lightning import InputError, evaluate, export, index, load, open_index, run, update
 from pmtl_lightning.catalog.mapping import read_mapping
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.catalog.products import split_path
-from pmtl_lightning.model.scorer import Batch
+from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.taxonomy import Taxonomy, show
 
 NEW = vague_titles(300, seed=1, prefix="n")
@@ -206,3 +207,20 @@ def test_rows_that_stop_at_a_branch_do_not_become_a_leaf_when_it_is_emptied():
     old = run(data=write_csv("t.csv", rows), recipe="fast")
     update(old, "new", mapping=mapping(*(f"D2 > S{shelf},D0 > T{shelf}" for shelf in range(4))))
     assert len(chances("new", NEW).columns) == 12
+
+
+def test_an_index_files_products_as_the_updated_model_does(trained, rows):
+    update(trained, "new", mapping=mapping(f"{show(load(trained).taxonomy.leaves[0])},Zz > Last"))
+    bare = [{"id": row["id"], "image": row["image"]} for row in rows]
+    index(bare, "index", model="new")
+    gallery = open_index("index").gallery
+    filed = dict(zip(gallery.column("id"), map(show, gallery.column("category")), strict=True))
+    assert filed == load("new").predict(bare).set_index("id").category.to_dict()
+
+
+def test_an_update_keeps_the_caches_cap_and_passes_over_a_killed_ones_draft():
+    table = write_csv("t.csv", vague_titles(200, seed=0))
+    old = run(data=table, recipe="fast", settings={"machine.cache_gb": 2000})
+    Path("new/.0123456789ab.tmp").mkdir(parents=True)
+    update(old, "new", mapping=mapping("D0,Z"))
+    assert json.loads(Path("new/run.json").read_text())["cache_gb"] == 2000

@@ -96,3 +96,14 @@ def test_more_shards_than_a_process_may_have_open_files_are_read(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert read[:, 0].tolist() == [*keys, 0]
+
+
+def test_a_gallery_that_grows_a_little_at_a_time_is_clustered_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(vectors, "EXACT_UP_TO", 500)
+    gallery, lists = None, []
+    for rows in (900, 1400, 2500):
+        (folder := tmp_path / str(rows)).mkdir()
+        np.save(folder / vectors.VECTORS_FILE, clustered(rows))
+        gallery = vectors.Vectors.finish(folder, gallery)
+        lists.append(len(gallery.lists.centroids))
+    assert lists == [120, 120, 200]

@@ -1,5 +1,7 @@
 """The kinds of dirt that a catalog can have, and what is done about each."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 KINDS = {
@@ -33,6 +35,7 @@ KINDS = {
     "placeholder": "rows whose title or photo very many rows share, not linked in the split",
     "duplicate_across_splits": "held-out rows that share a group, title or photo with another side of your split",
 }
+LEFT_OUT = {"too_many_fields", "no_category", "not_in_taxonomy", "no_content"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +44,9 @@ class Finding:
     line: int
     id: str
     detail: str = ""
+
+
+def why_left_out(findings: Iterable[Finding]) -> str:
+    """Sentences to end a message with."""
+    causes = Counter(finding.kind for finding in findings if finding.kind in LEFT_OUT)
+    return "".join(f" {count:,} {KINDS[kind]}." for kind, count in causes.items())

@@ -3,7 +3,7 @@
 import io
 import stat
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -122,12 +122,14 @@ class Decoded:
         return NOTES[self.failures[0][0]] if self.failures else "no photo"
 
 
-def first_readable(photos: Sequence[Photo], size: int, known: Mapping[int, str] = {}) -> Decoded:
+def first_readable(
+    photos: Sequence[Photo], size: int, known: Mapping[int, str] = {}, read: Callable[[Photo], bytes] = read_photo
+) -> Decoded:
     """A photo whose digest is `known`, with its conversion, has been decoded before. It comes without pixels."""
     failures = []
     for photo in photos:
         try:
-            key = photo_key(encoded := read_photo(photo))
+            key = photo_key(encoded := read(photo))
             pixels, converted = (None, known[key]) if key in known else decode(encoded, size)
         except PhotoError as error:
             failures.append((error.args[0], photo if isinstance(photo, str) else "bytes in the table"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pmtl_lightning.catalog.output import write_table
-from pmtl_lightning.catalog.tables import Row, Table
+from pmtl_lightning.catalog.tables import Line, Table
 from pmtl_lightning.catalog.text_files import read_lines, reading_file
 from pmtl_lightning.errors import InputError
 
@@ -50,7 +50,7 @@ class DataSet:
     def table(self) -> Table:
         """The parts to train and to test on, as one table with a `split` column."""
 
-        def rows() -> Iterator[Row]:
+        def rows() -> Iterator[Line]:
             named = ((SPLIT_OF_PART[name], part) for name, part in self.parts.items() if name in SPLIT_OF_PART)
             return enumerate(((*cells, split) for split, part in named for cells in part()), 1)
 

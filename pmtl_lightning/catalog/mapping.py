@@ -34,7 +34,7 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mapping:
+class TreeMapping:
     """`rules` are by the key of their old path. The deepest that fits a node applies to it."""
 
     name: str
@@ -58,9 +58,11 @@ class Mapping:
         return InputError(f"{self.name}, line {line}: {problem}")
 
 
-def read_mapping(path: Location, tree: Taxonomy, separator: str | None, examples: Collection[Node] | None) -> Mapping:
+def read_mapping(
+    path: Location, tree: Taxonomy, separator: str | None, examples: Collection[Node] | None
+) -> TreeMapping:
     """`examples` are the labels of the rows that are added in the same update, if there are any."""
-    mapping = Mapping(str(path))
+    mapping = TreeMapping(str(path))
     lines: dict[Node, dict[Node, Rule]] = defaultdict(dict)
     for rule in _rules(path, tree, separator, mapping):
         lines[node_key(rule.old)].setdefault(node_key(rule.new), rule)
@@ -78,7 +80,7 @@ def read_mapping(path: Location, tree: Taxonomy, separator: str | None, examples
     return mapping
 
 
-def _rules(path: Location, tree: Taxonomy, separator: str | None, mapping: Mapping) -> Iterator[Rule]:
+def _rules(path: Location, tree: Taxonomy, separator: str | None, mapping: TreeMapping) -> Iterator[Rule]:
     table, spelling = open_table(path, OLD + NEW), {node_key(node): node[-1] for node in tree.nodes}
     header = [squeezed(name) for name in table.header]
     places = [[place for place, name in enumerate(header) if name in map(squeezed, names)] for names in (OLD, NEW)]
@@ -109,7 +111,7 @@ def _rules(path: Location, tree: Taxonomy, separator: str | None, mapping: Mappi
         raise InputError(f"There are no rows below the header of {path}.")
 
 
-def _split(mapping: Mapping, rules: list[Rule], examples: Collection[Node] | None) -> Rule:
+def _split(mapping: TreeMapping, rules: list[Rule], examples: Collection[Node] | None) -> Rule:
     """The node's own rows then teach only what its parts have in common."""
     shown = {node for label in examples or () for node in lineage(node_key(label))}
     if rule := next((rule for rule in reversed(rules) if node_key(rule.new) not in shown), None):
@@ -124,7 +126,7 @@ def _split(mapping: Mapping, rules: list[Rule], examples: Collection[Node] | Non
     return Rule(rules[0].line, rules[0].old, common, collapses=True, splits=True)
 
 
-def _followed(mapping: Mapping, rule: Rule, tree: Taxonomy) -> Rule:
+def _followed(mapping: TreeMapping, rule: Rule, tree: Taxonomy) -> Rule:
     """The rule with its new path taken through the other rules."""
     chain, new = [rule], rule.new
     while not (chain[-1].stays or chain[-1].splits) and (later := mapping.rule_for(new)):
@@ -142,7 +144,7 @@ def _followed(mapping: Mapping, rule: Rule, tree: Taxonomy) -> Rule:
     return rule._replace(new=new, collapses=into_a_leaf or any(own.collapses for own in chain))
 
 
-def _check_leaves(mapping: Mapping, tree: Taxonomy, refit: bool) -> None:
+def _check_leaves(mapping: TreeMapping, tree: Taxonomy, refit: bool) -> None:
     moved = {leaf: new for leaf in tree.leaves if (new := mapping(leaf))}
     after = Taxonomy(moved.values())
     for leaf, new in moved.items():

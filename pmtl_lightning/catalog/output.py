@@ -11,7 +11,8 @@ from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import replacing
 from pmtl_lightning.threads import chunks
 
-FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)[=+\-@\t\r]")
+OPENINGS = "=+-@\t\r"
+FORMULA = re.compile(rf"(?!-\d+(\.\d+)?\Z)[{re.escape(OPENINGS)}]")
 PARQUET_GROUP_ROWS = 8192
 
 
@@ -32,8 +33,14 @@ def _csv(path: Path, columns: Mapping[str, type], rows: Iterable[Sequence[Any]])
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
-        for row in rows:
-            writer.writerow([f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row])
+        writer.writerows(
+            [_as_text(cell) if cell and isinstance(cell, str) and cell[0] in OPENINGS else cell for cell in row]
+            for row in rows
+        )
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if FORMULA.match(cell) else cell
 
 
 def without_apostrophe(cell: str) -> str:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.files import read_json, write_json
+from pmtl_lightning.garbage import seldom_collected
 from pmtl_lightning.taxonomy import Taxonomy
 
 TAXONOMY_FILE = "taxonomy.json"
@@ -40,6 +41,7 @@ class Prepared:
         write_json(folder / TAXONOMY_FILE, self.taxonomy.to_json())
 
     @classmethod
+    @seldom_collected()
     def load(cls, folder: Path) -> Self:
         rows: list[Row] = []
         shared: dict[object, Any] = {}  # one object for each label and side, not one for each row

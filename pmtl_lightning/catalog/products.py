@@ -15,7 +15,7 @@ from typing import Any
 from pmtl_lightning.catalog import storage
 from pmtl_lightning.catalog.column_names import lookalike, plain_name
 from pmtl_lightning.catalog.findings import Finding
-from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, side_by_side
+from pmtl_lightning.catalog.tables import MAX_FIELD_CHARACTERS, Table, open_table, side_by_side, visible_folders
 from pmtl_lightning.catalog.text import clean
 from pmtl_lightning.config import URL, Columns, Location
 from pmtl_lightning.errors import InputError
@@ -24,9 +24,10 @@ from pmtl_lightning.taxonomy import MAX_DEPTH, Node
 Photo = str | bytes
 
 STANDARD = Columns()
-PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 LEVEL_SEPARATOR = re.compile(r"->|>>|>|&gt;")
 PHOTO_SEPARATOR = re.compile(r"[,;|\n]")
+URL_SEPARATOR = re.compile(rf"{PHOTO_SEPARATOR.pattern}(?=[ \t]{{0,9}}(?:{URL.pattern}|\Z))")  # URLs have commas too
 
 
 @dataclass(slots=True)
@@ -58,7 +59,11 @@ def cell_text(cell: Any) -> str:
     """Only an empty cell is missing. A whole number that a spreadsheet or a DataFrame made a float has no `.0`."""
     if isinstance(cell, str):
         # JSON and file names can hold halves of characters, which no output could store.
-        return cell.strip() if cell.isascii() else cell.encode(errors="backslashreplace").decode().strip()
+        return (
+            cell.strip()
+            if cell.isascii() or cell.isprintable()
+            else cell.encode(errors="backslashreplace").decode().strip()
+        )
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, float) and cell.is_integer():
@@ -82,6 +87,8 @@ def split_either(text: str, separator: str | None) -> Node:
 
 def split_photos(cell: Any, locate: Callable[[str], str]) -> list[Photo]:
     """The photos in one cell. `locate` turns a name into a path or a URL."""
+    if isinstance(cell, str):
+        return _named_photos(cell_text(cell), locate)
     if isinstance(cell, bytes | bytearray):
         return [bytes(cell)] if cell else []
     if isinstance(cell, dict):  # as Hugging Face data sets store an image
@@ -92,19 +99,24 @@ def split_photos(cell: Any, locate: Callable[[str], str]) -> list[Photo]:
         encoded = io.BytesIO()
         cell.save(encoded, "TIFF" if cell.mode == "CMYK" else "PNG", exif=cell.getexif())
         return [encoded.getvalue()]
-    text = cell_text(cell)
+    return _named_photos(cell_text(cell), locate)
+
+
+def _named_photos(text: str, locate: Callable[[str], str]) -> list[Photo]:
+    if not PHOTO_SEPARATOR.search(text):
+        return [locate(text)] if text else []
     names = [text]
-    if PHOTO_SEPARATOR.search(text) and not storage.is_file(locate(text)):
-        names = [name.strip() for name in PHOTO_SEPARATOR.split(text)]
-        if URL.match(text):  # URLs have commas of their own
-            names = [name for name in names if URL.match(name)]
-    return [locate(name) for name in names if name]
+    if URL.match(text):
+        names = URL_SEPARATOR.split(text)
+    elif not storage.is_file(locate(text)):
+        names = PHOTO_SEPARATOR.split(text)
+    return [locate(name) for name in map(str.strip, names) if name]
 
 
 def named_columns(columns: Columns) -> list[str]:
     """Every column name that a table read through this mapping may have."""
     names = [columns.id, columns.title, columns.description, columns.group, columns.split, *columns.text]
-    names += columns.category + [name for image in columns.image for name in PLACEHOLDER.findall(image) or [image]]
+    names += columns.category + [name for image in columns.image for name in TEMPLATE_FIELD.findall(image) or [image]]
     return [name for name in names if name] + (named_columns(STANDARD) if columns != STANDARD else [])
 
 
@@ -143,7 +155,8 @@ class ProductReader:
             table = side_by_side(table, open_products(storage.joined(table.folder, columns.labels_file), columns))
         self.table, self.separator, self.strict = table, columns.separator, strict
         self.root = root or (table.folder if isinstance(table.folder, str) else None)
-        self.folders: dict[str, list[Path]] = {}
+        self.folders: list[Path] = []  # that `**/` has looked in
+        self.files: dict[str, dict[str, list[str]]] = {}
         self.positions: dict[str, list[int]] = {}
         for position, name in enumerate(table.header):
             self.positions.setdefault(plain_name(name), []).append(position)
@@ -209,13 +222,14 @@ class ProductReader:
         """For each source of photos, the literal parts of its template and the columns that go between them."""
         templates = []
         for image in images:
-            parts = PLACEHOLDER.split(image) if PLACEHOLDER.search(image) else ["", image, ""]
+            parts = TEMPLATE_FIELD.split(image) if TEMPLATE_FIELD.search(image) else ["", image, ""]
             if all(plain_name(name) in self.positions for name in parts[1::2]):
                 templates.append((parts[::2], self._locate("image", *parts[1::2])))
             elif self.strict:
                 self._locate("image", *parts[1::2])
         standard = self.positions.get("image", [])[:1]
-        if images and standard and not self.strict and all(standard[0] not in used for _, used in templates):
+        has_own = any(literals == ["", ""] or set(standard) & set(used) for literals, used in templates)
+        if images and standard and not self.strict and not has_own:
             templates.insert(0, (["", ""], standard))
         return templates
 
@@ -242,39 +256,42 @@ class ProductReader:
         return False
 
     def _product(self, number: int, line: int, cells: Sequence[Any], flaws: list[str]) -> Product:
-        def text(positions: list[int]) -> str:
-            value = cell_text(cells[positions[0]]) if positions else ""
-            if len(value) > MAX_FIELD_CHARACTERS:
+        def text(position: int) -> str:
+            if len(value := cell_text(cells[position])) > MAX_FIELD_CHARACTERS:
                 limit = f"over the limit of {MAX_FIELD_CHARACTERS:,} characters"
-                raise InputError(f"{self.table.name}, line {line}: '{self.table.header[positions[0]]}' is {limit}.")
+                raise InputError(f"{self.table.name}, line {line}: '{self.table.header[position]}' is {limit}.")
             return value
 
-        return Product(
-            line,
-            text(self.id) if self.id else str(number),
-            text(self.title),
-            tuple(text([position]) for position in self.details),
-            tuple(photo for template in self.images for photo in self._photos(*template, cells)),
-            self._path(line, [cells[position] for position in self.category], flaws, self.split_label),
-            text(self.group),
-            text(self.split),
-            flaws,
-            self._path(line, [cells[position] for position in self.parent], [], self.split_answer),
-            text(self.segment),
-        )
+        product = Product(line, text(self.id[0]) if self.id else str(number), flaws=flaws)
+        product.details = tuple(map(text, self.details))
+        for literals, positions in self.images:
+            if cells[positions[-1]] != "":
+                product.photos += tuple(self._photos(literals, positions, cells))
+        if self.title:
+            product.title = text(self.title[0])
+        if self.category:
+            product.label = self._path(line, [cells[own] for own in self.category], flaws, self.split_label)
+        if self.parent:
+            product.parent = self._path(line, [cells[own] for own in self.parent], [], self.split_answer)
+        if self.group:
+            product.group = text(self.group[0])
+        if self.split:
+            product.split = text(self.split[0])
+        if self.segment:
+            product.segment = text(self.segment[0])
+        return product
 
     def _photos(self, literals: list[str], positions: list[int], cells: Sequence[Any]) -> list[Photo]:
-        leading = [cell_text(cells[position]) for position in positions[:-1]]
-        prefix = "".join(literal + value for literal, value in zip(literals, [*leading, ""], strict=False))
+        prefix = literals[0]
+        for position, literal in zip(positions[:-1], literals[1:], strict=False):
+            prefix += cell_text(cells[position]) + literal
 
         def locate(name: str) -> str:
             path = name if URL.match(name) else prefix + name + literals[-1]
             if URL.match(path):
                 return storage.allowed(path, self.root)
             if "**/" in literals[0]:
-                above, _, below = path.partition("**/")
-                places = [f"{folder}/{below}" for folder in self._folders_in(above)]
-                return next(filter(os.path.isfile, places), places[0])
+                return self._anywhere(*path.split("**/", 1))
             path = path.replace("\\", "/")
             if isinstance(self.table.folder, str):  # a table in storage names no file of this machine
                 store, _, folder = self.table.folder.partition("://")
@@ -283,17 +300,22 @@ class ProductReader:
 
         return split_photos(cells[positions[-1]], locate)
 
-    def _folders_in(self, name: str) -> list[Path]:
+    def _anywhere(self, above: str, below: str) -> str:
+        """The first file under the folder `above` whose path ends in `below`."""
         if isinstance(self.table.folder, str):
             raise InputError("`**/` in a photo's template works on a disk, and not in storage. Name the folders.")
-        if name not in self.folders:
-            top = self.table.folder / name
-            self.folders[name] = [top, *sorted(path for path in top.glob("**/*/") if path.is_dir())]
-        return self.folders[name]
+        top = self.table.folder / above
+        if above not in self.files:
+            self.files[above] = by_name = dict[str, list[str]]()
+            self.folders.append(top)
+            for folder, names in sorted(visible_folders(top)):
+                self.folders.append(folder)
+                for name in names:
+                    by_name.setdefault(name, []).append(f"{folder}/{name}")
+        named = self.files[above].get(posixpath.basename(below), ())
+        return next((path for path in named if path.endswith(f"/{below}")), f"{top}/{below}")
 
     def _path(self, line: int, values: Sequence[Any], flaws: list[str], split: Callable[[str], Node]) -> Node:
-        if not values:
-            return ()
         if len(values) == 1 and not isinstance(values[0], list | tuple):
             names = split(cell_text(values[0]))
         else:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pmtl_lightning.catalog import splits
-from pmtl_lightning.catalog.findings import KINDS
-from pmtl_lightning.catalog.mapping import Mapping, read_mapping
+from pmtl_lightning.catalog.findings import why_left_out
+from pmtl_lightning.catalog.mapping import TreeMapping, read_mapping
 from pmtl_lightning.catalog.origins import Origin
 from pmtl_lightning.catalog.output import without_apostrophe
 from pmtl_lightning.catalog.row import Earlier, Row
@@ -34,7 +34,7 @@ class Revision:
         self.table = Surveyor(addition, True, earlier) if add else None
         added = _usable(self.table) if self.table else []
         examples = [before.respell(row.label) for row in added] if add else None
-        self.mapping = read_mapping(mapping, before, data.columns.separator, examples) if mapping else Mapping("")
+        self.mapping = read_mapping(mapping, before, data.columns.separator, examples) if mapping else TreeMapping("")
         self.moved = {leaf: self.mapping(leaf) for leaf in before.leaves}
         self.tree = Taxonomy(filter(None, self.moved.values()), self.mapping.ids(before.ids))
         mapped = (row._replace(label=self.mapping(row.label)) for row in earlier.rows)
@@ -123,9 +123,7 @@ class Revision:
 
 def _usable(table: Surveyor) -> list[Row]:
     if not (rows := table.usable_rows()):
-        causes = Counter(KINDS[own.kind] for own in table.findings if KINDS[own.kind].endswith("left out"))
-        told = "".join(f" {count:,} {cause}." for cause, count in causes.items())
-        raise InputError(f"{table.reader.table.name} has no row to add.{told}")
+        raise InputError(f"{table.reader.table.name} has no row to add.{why_left_out(table.findings)}")
     return rows
 
 

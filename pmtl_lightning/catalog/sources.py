@@ -8,6 +8,7 @@ from typing import Self
 
 from pmtl_lightning.catalog import storage
 from pmtl_lightning.catalog.layouts import open_data_set
+from pmtl_lightning.catalog.tables import visible_folders
 from pmtl_lightning.config import URL, Data
 from pmtl_lightning.threads import in_threads
 
@@ -39,7 +40,8 @@ class Sources:
         if data.table and data.layout:
             sources.watch(map(str, open_data_set(data.layout, Path(data.table)).files))
         elif isinstance(data.table, Path) and data.table.is_dir():
-            sources.watch(map(str, data.table.rglob("*")))
+            for folder, names in visible_folders(data.table):
+                sources.watch(str(folder / name) for name in ("", *names))
         return sources
 
     def watch(self, paths: Iterable[str]) -> None:

@@ -16,12 +16,12 @@ Place = tuple[str, int]  # a side and a fold
 
 def placeholders(keys: Sequence[Hashable], labels: Sequence[Node]) -> set[Hashable]:
     """Titles or photos that say nothing of a product: very many rows share them, or many unrelated rows do."""
-    rows: dict[Hashable, list[Node]] = defaultdict(list)
+    rows: dict[Hashable, list[Node]] = {key: [] for key, count in Counter(keys).items() if key and count > 20}
     for key, label in zip(keys, labels, strict=True):
-        if key:
+        if key in rows:
             rows[key].append(label)
     very_many = max(100, len(keys) // 100)
-    return {key for key, own in rows.items() if len(own) > very_many or (len(own) > 20 and len(set(own)) > 5)}
+    return {key for key, own in rows.items() if len(own) > very_many or len(set(own)) > 5}
 
 
 def link(count: int, *links: Sequence[Hashable]) -> list[int]:

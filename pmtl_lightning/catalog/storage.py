@@ -49,12 +49,19 @@ def allowed(url: str, root: str | None) -> str:
     return url if "::" in below or ".." in re.split(r"[/\\?#;]", below) else Remote(url)
 
 
+async def _refuse_redirect(response: Any) -> None:
+    """Its body would be taken for the file."""
+    if 300 <= response.status < 400:
+        raise FileNotFoundError(response.url)
+
+
 def _store(url: str) -> Any:
     import fsspec
 
     protocol = url.partition("://")[0]
     # A redirect could lead out of the root. A cached listing would hide a change.
-    options = {"allow_redirects": False} if protocol in ("http", "https") else {"use_listings_cache": False}
+    web = {"allow_redirects": False, "client_kwargs": {"raise_for_status": _refuse_redirect}}
+    options = web if protocol in ("http", "https") else {"use_listings_cache": False}
     try:
         return fsspec.filesystem(protocol, **options)
     except (ImportError, ValueError) as error:
@@ -133,7 +140,9 @@ def local_copy(location: Location) -> Path:
     if isinstance(location, Path):
         return location
     if not (version := stamp(location)):
-        raise InputError(f"{location} does not exist, or these credentials may not read it.")
+        raise InputError(
+            f"{location} does not exist, or redirects to another URL, or these credentials may not read it."
+        )
     return _downloaded(location.rstrip("/"), version)
 
 

@@ -2,14 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 import xxhash
 
 from pmtl_lightning.catalog import splits
-from pmtl_lightning.catalog.findings import KINDS, Finding
+from pmtl_lightning.catalog.findings import KINDS, Finding, why_left_out
 from pmtl_lightning.catalog.layouts import open_data_set
 from pmtl_lightning.catalog.products import Product, ProductReader, is_fetched, open_products
 from pmtl_lightning.catalog.row import Earlier, Row
@@ -21,6 +21,7 @@ from pmtl_lightning.catalog.text import has_html
 from pmtl_lightning.config import Addition, Columns, Data, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest
+from pmtl_lightning.garbage import seldom_collected
 from pmtl_lightning.progress import tracked
 from pmtl_lightning.taxonomy import Taxonomy, commonest_spellings, node_key, show
 from pmtl_lightning.threads import in_threads
@@ -98,6 +99,7 @@ def training_products(data: Data) -> ProductReader:
     raise InputError("No catalog is named. Add `--data TABLE`, or `-c tiny` to try a generated one.")
 
 
+@seldom_collected()
 def survey(data: Data, seed: int, *, open_photos: bool = True, earlier: Earlier | None = None) -> Survey:
     """With `open_photos` off, any photo but a URL is taken to be readable. `earlier` rows keep their sides."""
     return Surveyor(data, open_photos, earlier).run(seed)
@@ -123,7 +125,7 @@ class Surveyor:
         self.data, self.open_photos, self.earlier = data, open_photos, earlier
         self.sources = Sources.of_table(data)
         self.reader = training_products(data)
-        self.known = read_taxonomy(local_copy(data.taxonomy)) if data.taxonomy else None
+        self.known = read_taxonomy(local_copy(data.taxonomy), data.columns.separator) if data.taxonomy else None
         self.findings = [*self.reader.table.findings, *self.reader.unmapped]
         self.blockers: list[str] = []
         self.products: list[Product] = []
@@ -134,7 +136,7 @@ class Surveyor:
 
     def usable_rows(self) -> list[Row]:
         photos = list(tracked(self._read(), "Reading the catalog"))
-        self.sources.watch(str(folder) for folders in self.reader.folders.values() for folder in folders)
+        self.sources.watch(map(str, self.reader.folders))
         self._check_ids()
         self._check_failed_photos()
         return self._respelled(self._usable(photos))
@@ -180,7 +182,8 @@ class Surveyor:
         for product, photo in self._with_photos():
             if len(product.photos) > 1:
                 self.note("several_photos", product, f"{len(product.photos)} photos")
-            self.products.append(replace(product, photos=("",) * bool(product.photos)))
+            product.photos = ("",) * bool(product.photos)
+            self.products.append(product)
             yield photo
 
     def _with_photos(self) -> Iterator[tuple[Product, int]]:
@@ -209,11 +212,11 @@ class Surveyor:
             yield product, decoded.digest
 
     def _check_ids(self) -> None:
-        lines: dict[str, int] = {}
+        firsts: dict[str, Product] = {}
         repeated = []
         for product in self.products:
-            if product.id and lines.setdefault(product.id, product.line) != product.line:
-                self.note("repeated_id", product, f"first on line {lines[product.id]}")
+            if product.id and (first := firsts.setdefault(product.id, product)) is not product:
+                self.note("repeated_id", product, f"first on line {first.line}")
                 repeated.append(product.id)
         if repeated:
             some = ", ".join(list(dict.fromkeys(repeated))[:EXAMPLES])
@@ -275,6 +278,11 @@ class Surveyor:
             self.note("placeholder", products[place], what)
         given = self.given_sides(rows)
         if self.data.test_share and splits.TEST not in given:
+            if given and all(given):
+                self.blockers.append(
+                    "No row can be set aside for testing (data.test_share), since the split column gives each a side. "
+                    "Mark some rows as `test`, or leave their split empty."
+                )
             taken = [own or "kept" * (place in kept) for place, own in enumerate(given)]
             drawn = splits.with_test_rows(labels, clusters, taken, self.data.test_share, seed)
             given = [side if side == splits.TEST else own for side, own in zip(drawn, given, strict=True)]
@@ -300,8 +308,7 @@ class Surveyor:
         if not self.products:
             self.blockers.append(f"There are no rows below the header of {Path(self.reader.table.name).name}.")
         elif len(taxonomy.leaves) < 2:
-            causes = Counter(finding.kind for finding in self.findings if KINDS[finding.kind].endswith("left out"))
             self.blockers.append(
                 f"Training needs rows in at least 2 categories, and there are training rows in {len(taxonomy.leaves)}."
-                + "".join(f" {count:,} {KINDS[kind]}." for kind, count in causes.items())
+                + why_left_out(self.findings)
             )

@@ -16,11 +16,11 @@ from urllib.parse import unquote
 from pmtl_lightning.catalog.column_names import plain_name, squeezed
 from pmtl_lightning.catalog.findings import Finding
 from pmtl_lightning.catalog.storage import local_copy, parent
-from pmtl_lightning.catalog.text_files import read_lines, reading_file
+from pmtl_lightning.catalog.text_files import encoding_of, read_lines, reading_file
 from pmtl_lightning.config import Location
 from pmtl_lightning.errors import InputError
 
-Row = tuple[int, Sequence[Any]]
+Line = tuple[int, Sequence[Any]]
 
 MAX_FIELD_CHARACTERS = 1_000_000
 MAX_WORKBOOK_BYTES = 1 << 30
@@ -35,7 +35,7 @@ class Table:
 
     name: str
     header: list[str]
-    rows: Callable[[], Iterator[Row]]
+    rows: Callable[[], Iterator[Line]]
     folder: Location
     findings: Sequence[Finding] = ()
     delimiter: str | None = None
@@ -52,7 +52,7 @@ def open_table(path: Location, expected: Collection[str]) -> Table:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with reading_file(path):
         if path.is_dir():
-            files = _visible_files(path)
+            files = sorted(folder / name for folder, names in visible_folders(path) for name in names)
             parts = [file for file in files if file.suffix.lower() == ".parquet"]
             return _parquet(path, parts) if parts else _photo_tree(path, files)
         if suffix in (".parquet", ".pq"):
@@ -67,7 +67,7 @@ def open_table(path: Location, expected: Collection[str]) -> Table:
 def table_of_records(records: Sequence[Mapping[str, Any]], name: str = "the rows") -> Table:
     header = list(dict.fromkeys(chain.from_iterable(records)))
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[Line]:
         return ((line, [record.get(key) for key in header]) for line, record in enumerate(records, 1))
 
     return Table(name, [str(key) for key in header], rows, Path.cwd())
@@ -77,7 +77,7 @@ def side_by_side(table: Table, extra: Table) -> Table:
     """The table with the columns of another that has the same rows in the same order, such as a file of labels."""
     keyed = plain_name(table.header[0]) == plain_name(extra.header[0])
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[Line]:
         for own, other in zip_longest(table.rows(), extra.rows()):
             if own is None or other is None or (keyed and own[1][0] != other[1][0]):
                 where = f"line {own[0]}" if own else "its end"
@@ -88,7 +88,10 @@ def side_by_side(table: Table, extra: Table) -> Table:
 
 
 def _is_blank(cells: Iterable[Any]) -> bool:
-    return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
+    for cell in cells:  # noqa: SIM110 - this runs for every row, and a generator takes four times as long
+        if cell.strip() if isinstance(cell, str) else cell is not None:
+            return False
+    return True
 
 
 def _likeness(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, int]:
@@ -97,13 +100,13 @@ def _likeness(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, int
     return sum(name in expected for name in names), len(names)
 
 
-def _under_header(path: Path, reading: Callable[[], Iterator[Row]], expected: Collection[str]) -> Table | None:
+def _under_header(path: Path, reading: Callable[[], Iterator[Line]], expected: Collection[str]) -> Table | None:
     """The rows below the likeliest header near the top, or None if there is no row at all."""
 
-    def filled() -> Iterator[Row]:
+    def filled() -> Iterator[Line]:
         return (row for row in reading() if not _is_blank(row[1]))
 
-    top: list[Row] = []
+    top: list[Line] = []
     try:
         top.extend(islice(filled(), HEADER_SEARCH_ROWS))
     except InputError:  # quotes make no sense under a wrong delimiter; under the right one, this comes up again
@@ -131,7 +134,7 @@ def _without_padding(table: Table) -> Table:
     if longest == width or sum(not _is_blank(cells[width:]) for cells in sample) > len(sample) / 2:
         return table
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[Line]:
         for line, cells in table.rows():
             yield line, cells[:width] if len(cells) <= longest and _is_blank(cells[width:]) else cells
 
@@ -140,10 +143,11 @@ def _without_padding(table: Table) -> Table:
 
 def _delimited(path: Path, expected: Collection[str]) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
+    encoding = encoding_of(path)
 
-    def rows(delimiter: str) -> Iterator[Row]:
+    def rows(delimiter: str) -> Iterator[Line]:
         # Without `strict`, one stray quote would swallow the rows after it.
-        reader = csv.reader(read_lines(path), delimiter=delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(read_lines(path, encoding), delimiter=delimiter, skipinitialspace=True, strict=True)
         line = 1
         try:
             for cells in reader:
@@ -197,7 +201,7 @@ def _workbook(path: Path, expected: Collection[str]) -> Table:
         elif _likeness(sheet.header, expected)[0] > 1:
             findings.append(Finding("other_sheet", 1, "", title))
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[Line]:
         return ((line, [row[position] for position in order]) for sheet, order in alike for line, row in sheet.rows())
 
     return replace(best, rows=rows, findings=findings)
@@ -215,9 +219,10 @@ def _cells(sheet: Any) -> list[list[Any]]:
 def _json_lines(path: Path) -> Table:
     # Numbers stay as they were typed, so that the label 1.10 is not 1.1.
     decode = json.JSONDecoder(parse_float=str, parse_int=str).decode
+    encoding = encoding_of(path)
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for line, text in enumerate(read_lines(path), 1):
+        for line, text in enumerate(read_lines(path, encoding), 1):
             if not text.strip():
                 continue
             try:
@@ -233,8 +238,8 @@ def _json_lines(path: Path) -> Table:
     if not header:
         raise InputError(f"{path} is empty.")
 
-    def rows() -> Iterator[Row]:
-        return ((line, [*map(record.get, header)]) for line, record in records() if not _is_blank(record.values()))
+    def rows() -> Iterator[Line]:
+        return ((line, [*map(record.get, header)]) for line, record in records())
 
     return Table(str(path), header, rows, path.parent)
 
@@ -259,20 +264,17 @@ def _parquet(path: Path, parts: list[Path]) -> Table:
                         *(columns.get(name) or [constants.get(name)] * len(batch) for name in header), strict=True
                     )
 
-    def rows() -> Iterator[Row]:
-        return (row for row in enumerate(cells(), 1) if not _is_blank(row[1]))
-
-    return Table(str(path), header, rows, path.parent)
+    return Table(str(path), header, lambda: enumerate(cells(), 1), path.parent)
 
 
-def _visible_files(top: Path) -> list[Path]:
-    hidden, files = (".", "__MACOSX", "_temporary"), []
+def visible_folders(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each with the names of its files. Links are followed."""
+    hidden = (".", "__MACOSX", "_temporary")
     for folder, below, names in os.walk(top, followlinks=True):
         here = Path(folder)
         above = {parent.resolve() for parent in (here, *here.parents)}  # a link to one of these would never end
         below[:] = [name for name in below if not name.startswith(hidden) and (here / name).resolve() not in above]
-        files += [here / name for name in names if not name.startswith(hidden)]
-    return sorted(files)
+        yield here, [name for name in names if not name.startswith(hidden)]
 
 
 def _photo_tree(folder: Path, files: Sequence[Path]) -> Table:
@@ -281,7 +283,7 @@ def _photo_tree(folder: Path, files: Sequence[Path]) -> Table:
     if not photos:
         raise InputError(f"The folder {folder} holds neither Parquet files nor photos.")
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[Line]:
         for line, photo in enumerate(photos, 1):
             yield line, (photo.as_posix(), photo, list(photo.parts[:-1]))
 

@@ -14,9 +14,9 @@ from pmtl_lightning.errors import InputError
 MAX_LINE_CHARACTERS = 8_000_000
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The lines of a text file in UTF-8, UTF-16 with a BOM, or Windows-1252, gzipped or not."""
-    with reading_file(path), _open_text(path, _encoding(path)) as file:
+    with reading_file(path), _open_text(path, encoding or encoding_of(path)) as file:
         lines = _bounded_lines(file, path)
         yield next(lines, "").removeprefix("\ufeff")
         yield from lines
@@ -45,7 +45,7 @@ def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _encoding(path: Path) -> str:
+def encoding_of(path: Path) -> str:
     # Only a line that is not ASCII tells the encodings apart, and the first one may come late.
     with _open_text(path, "latin-1") as file:
         sample = next((line for line in _bounded_lines(file, path) if not line.isascii()), "").encode("latin-1")

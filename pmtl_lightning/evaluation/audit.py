@@ -10,8 +10,9 @@ from torch import Tensor
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.row import Row
 from pmtl_lightning.catalog.survey import sharing_keys
-from pmtl_lightning.model.beliefs import NEVER, inside, unlisted, widths
+from pmtl_lightning.model.beliefs import NEVER, unlisted, widths
 from pmtl_lightning.model.scorer import Top
+from pmtl_lightning.networks.masking import inside
 from pmtl_lightning.taxonomy import Node, Taxonomy, node_key
 
 SUSPECT = 0.5

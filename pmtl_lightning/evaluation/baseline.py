@@ -7,8 +7,8 @@ from os import PathLike
 from statistics import NormalDist
 from typing import Any
 
+from pmtl_lightning.catalog.inputs import Rows, read_rows
 from pmtl_lightning.catalog.output import without_apostrophe
-from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.config import Columns
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.cases import Case

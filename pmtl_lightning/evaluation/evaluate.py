@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pmtl_lightning.catalog.images import thumbnail
+from pmtl_lightning.catalog.inputs import Rows
 from pmtl_lightning.catalog.products import Product
-from pmtl_lightning.catalog.rows import Rows
 from pmtl_lightning.catalog.seen import load_seen
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.baseline import against, read_baseline
@@ -15,8 +15,18 @@ from pmtl_lightning.evaluation.breakdowns import by_segment
 from pmtl_lightning.evaluation.cases import Case, figures_of
 from pmtl_lightning.evaluation.metrics import judge
 from pmtl_lightning.evaluation.report import Example
+from pmtl_lightning.model.batch import MALFORMED_NOTE, Batch
 from pmtl_lightning.model.model import STRANGE_NOTE, Model, Spread
-from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch
+
+
+def examples_in(products: Iterable[Product], places: Collection[int]) -> dict[int, Example]:
+    """`places` count the labelled rows. This reads the table again, since photos are too large to keep."""
+    labelled = (product for product in products if product.label)
+    return {
+        place: Example(product.id, next(filter(None, product.texts()), ""), thumbnail(product.photos))
+        for place, product in zip(range(max(places, default=-1) + 1), labelled, strict=False)
+        if place in places
+    }
 
 
 @dataclass
@@ -26,13 +36,7 @@ class Evaluation:
     figures: dict[str, Any] = field(default_factory=dict)
 
     def examples(self, places: Collection[int]) -> dict[int, Example]:
-        """This reads the table again, since photos are too large to keep."""
-        labelled = (product for product in self.products if product.label)
-        return {
-            place: Example(product.id, next(filter(None, product.texts()), ""), thumbnail(product.photos))
-            for place, product in zip(range(max(places, default=-1) + 1), labelled, strict=False)
-            if place in places
-        }
+        return examples_in(self.products, places)
 
 
 def evaluate(

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pmtl_lightning.evaluation.breakdowns import commonest_mistakes
 from pmtl_lightning.evaluation.cases import Case
@@ -17,6 +17,7 @@ from pmtl_lightning.taxonomy import Node, lineage
 
 EXAMPLES = 4
 MOST_CURVES = 6
+HELD_OUT_NOTE = ", each scored by a fit that had not seen it. They helped to calibrate the model"
 
 
 class Example(NamedTuple):
@@ -39,7 +40,7 @@ class Report:
     """`examples` finds rows by the `place` of their cases."""
 
     title: str
-    measured_on: str
+    side: Literal["held-out", "test", "labelled"]
     manifest: Manifest
     calibration: Calibration
     cases: Sequence[Case]
@@ -53,7 +54,8 @@ class Report:
             path,
             "report.html",
             **vars(self),
-            lone=self.manifest.sizes.count(1) / max(1, sum(self.manifest.sizes)) * ("held-out" in self.measured_on),
+            lone=self.manifest.sizes.count(1) / max(1, sum(self.manifest.sizes)) * (self.side == "held-out"),
+            measured_on=f"{self.side} rows" + HELD_OUT_NOTE * (self.side == "held-out"),
             shortfall=self._shortfall(),
             coverage=_coverage(figures) if figures["reliability"] else None,
             reliability=_reliability(figures["reliability"]),

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from pmtl_lightning.catalog.rows import Rows
+from pmtl_lightning.catalog.inputs import Rows
 from pmtl_lightning.catalog.seen import load_seen
 from pmtl_lightning.errors import InputError
+from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.model.calibration import Calibration, Evidence, Labels, evidence_by_offer
 from pmtl_lightning.model.model import Model, Spread
-from pmtl_lightning.model.scorer import Batch, Top
+from pmtl_lightning.model.scorer import Top
 from pmtl_lightning.progress import say
 from pmtl_lightning.taxonomy import Node
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from pmtl_lightning.config import Ask
 from pmtl_lightning.taxonomy import Node, Taxonomy, show
 
+NO_PATH: tuple[Node, None] = (), None
+
 
 class Answer(NamedTuple):
     """`paths` are the likeliest ones, with their confidences. An unscored row has none.
@@ -19,27 +21,31 @@ class Answer(NamedTuple):
     shortfall: str = ""
 
 
-def columns_of(ask: Ask, taxonomy: Taxonomy) -> dict[str, type]:
-    def named(name: str) -> dict[str, type]:
-        return {name: str, f"{name}_id": str} if taxonomy.ids else {name: str}
+def named(column: str, node: Node, taxonomy: Taxonomy) -> dict[str, Any]:
+    """The node's path, and its id where the taxonomy has ids."""
+    return {column: show(node)} | ({f"{column}_id": taxonomy.id_of.get(node, "")} if taxonomy.ids else {})
 
-    columns = {"id": str, "category": str, "confidence": float, "note": str} | named("category")
+
+def columns_of(ask: Ask, taxonomy: Taxonomy) -> dict[str, type]:
+    def texts(column: str) -> dict[str, type]:
+        return dict.fromkeys(named(column, (), taxonomy), str)
+
+    columns = {"id": str, "category": str, "confidence": float, "note": str} | texts("category")
     if ask.min_precision:
-        columns |= named("safe_category")
+        columns |= texts("safe_category")
     for place in range(2, ask.top_k + 1):
-        columns |= named(f"category_{place}") | {f"confidence_{place}": float}
+        columns |= texts(f"category_{place}") | {f"confidence_{place}": float}
     return columns
 
 
 def cells_of(answer: Answer, ask: Ask, taxonomy: Taxonomy) -> list[Any]:
-    def named(node: Node) -> list[str]:
-        return [show(node), taxonomy.id_of.get(node, "")] if taxonomy.ids else [show(node)]
-
-    paths: list[tuple[Node, float | None]] = [*answer.paths, *[((), None)] * (ask.top_k - len(answer.paths))]
-    category, *category_id = named(paths[0][0])
-    cells = [answer.id, category, paths[0][1], answer.note, *category_id]
+    path, confidence = answer.paths[0] if answer.paths else NO_PATH
+    cells = [answer.id, show(path), confidence, answer.note]
+    if taxonomy.ids:
+        cells.append(taxonomy.id_of.get(path, ""))
     if ask.min_precision:
-        cells += named(answer.safe)
-    for path, confidence in paths[1:]:
-        cells += [*named(path), confidence]
+        cells += named("safe_category", answer.safe, taxonomy).values()
+    for place in range(1, ask.top_k):
+        path, confidence = answer.paths[place] if place < len(answer.paths) else NO_PATH
+        cells += [*named("category", path, taxonomy).values(), confidence]
     return cells

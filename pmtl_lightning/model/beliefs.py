@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.model.scorer import Top
+from pmtl_lightning.networks.masking import inside
 from pmtl_lightning.taxonomy import Node, Taxonomy
 
 NEVER = -1e4  # a log-probability that is finite, so that it has a gradient
@@ -30,10 +31,6 @@ def spans_along(path: Node, taxonomy: Taxonomy) -> list[tuple[int, int]]:
 @lru_cache(maxsize=8)
 def paths_of(taxonomy: Taxonomy) -> Tensor:
     return torch.tensor([spans_along(leaf, taxonomy) for leaf in taxonomy.leaves])
-
-
-def inside(leaves: Tensor, spans: Tensor) -> Tensor:
-    return (leaves >= spans[..., 0]) & (leaves < spans[..., 1])
 
 
 def widths(spans: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.files import read_json, reading_stored, write_json
-from pmtl_lightning.model.beliefs import Beliefs, believe, calibrated, inside, narrowed, spans_along, widths
+from pmtl_lightning.model.beliefs import Beliefs, believe, calibrated, narrowed, spans_along, widths
 from pmtl_lightning.model.scorer import Top
+from pmtl_lightning.networks.masking import inside
 from pmtl_lightning.taxonomy import Node, Taxonomy
 
 # From just over a half: a node that is more likely wrong than right is never safe, whatever the other rows allow.
@@ -170,7 +171,9 @@ class Calibration:
     def believe(
         self, top: Top, offers: Sequence[str], parents: Tensor, taxonomy: Taxonomy, familiar: Tensor | None = None
     ) -> Beliefs:
-        curves = torch.tensor([self.of(own).curve for own in offers]).view(-1, len(UNCHANGED))
+        places = {offer: place for place, offer in enumerate(set(offers))}
+        curves = torch.tensor([self.of(own).curve for own in places]).view(-1, len(UNCHANGED))
+        curves = curves[np.fromiter(map(places.get, offers), int)]
         return believe(top, parents, curves, taxonomy, familiar)
 
     def safe_depths(self, along: Tensor, offers: Sequence[str], known: Sequence[int], precision: float) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.config import Level, Modality
-from pmtl_lightning.model.scorer import Batch, Loader, Scores
+from pmtl_lightning.model.batch import Batch
+from pmtl_lightning.model.loader import Loader
+from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import (
     FAMILIARITY_FILE,
     load_weights,

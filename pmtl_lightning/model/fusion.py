@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from pmtl_lightning.catalog.images import CHECK_SIZE
 from pmtl_lightning.config import Fusion, Modality
+from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.model.cascade import Gate, cascaded
 from pmtl_lightning.model.extractor import ExtractorScorer
+from pmtl_lightning.model.loader import Loader
 from pmtl_lightning.model.manifest import reads_of
-from pmtl_lightning.model.scorer import Batch, Loader, Reader, Scorer, Scores, Top
+from pmtl_lightning.model.scorer import Reader, Scorer, Scores, Top
 from pmtl_lightning.model.weights import load_weights
 from pmtl_lightning.networks.feature_fusion import FeatureFusion
-from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, gather_evidence
+from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, shortlist_of
 
 
 def patterns(members: Mapping[str, Any]) -> list[list[int]]:
@@ -48,7 +50,7 @@ def fuse_scores(
         rows = waiting & torch.stack([tops[member].scored for member in members]).all(0)
         if rows.any():
             own = [(tops[member].leaves[rows], tops[member].log_probs[rows]) for member in members]
-            log_probs[rows] = network(pattern)(gather_evidence(own, groups, log_sizes))
+            log_probs[rows] = network(pattern)(shortlist_of(own, groups, log_sizes))
             waiting &= ~rows
     return Scores(log_probs, ~waiting)
 

@@ -7,8 +7,10 @@ from typing import Any, cast
 import torch
 
 from pmtl_lightning.config import Modality
+from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.model.extractor import ExtractorScorer
-from pmtl_lightning.model.scorer import Batch, Loader, Scores
+from pmtl_lightning.model.loader import Loader
+from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import load_weights
 from pmtl_lightning.networks.joint_head import JointHead
 

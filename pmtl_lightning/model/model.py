@@ -10,16 +10,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 
+from pmtl_lightning.catalog.inputs import Rows, read_rows
 from pmtl_lightning.catalog.products import Product
-from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.config import Ask, Data
+from pmtl_lightning.garbage import seldom_collected
 from pmtl_lightning.model.answers import Answer, cells_of, columns_of
+from pmtl_lightning.model.batch import BATCH_ROWS, Batch
 from pmtl_lightning.model.beliefs import Beliefs, widths
 from pmtl_lightning.model.calibration import Calibration, offer
 from pmtl_lightning.model.decoding import below
 from pmtl_lightning.model.folder import CALIBRATION_FILE, find_model
+from pmtl_lightning.model.loader import Loader
 from pmtl_lightning.model.manifest import Manifest
-from pmtl_lightning.model.scorer import Batch, Loader, Reader, Scores, familiar
+from pmtl_lightning.model.scorer import Reader, Scores, familiar
+from pmtl_lightning.networks.masking import inside
 from pmtl_lightning.progress import Progress, say
 from pmtl_lightning.recipes import validate
 from pmtl_lightning.taxonomy import Node
@@ -31,7 +35,9 @@ if TYPE_CHECKING:
 Spread: TypeAlias = Callable[..., Iterable[Any]]
 R = TypeVar("R")
 
-FIRST_BATCH_ROWS, BATCH_ROWS = 16, 256
+FIRST_BATCH_ROWS = 16
+# A linear model spends much of its time in Python: large batches save calls, and more threads would only wait.
+LINEAR_BATCH_ROWS, LINEAR_THREADS = 1024, 4
 CONFIDENCE_DIGITS = 6
 STRANGE_NOTE = "unlike the training rows"
 UNKNOWN_PARENT_NOTE = "parent is not in the model's tree"
@@ -54,7 +60,7 @@ class Model:
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
             self.scorer = (loader := Loader(self.folder, manifest.trained, self.device, exact)).load(manifest.scorer)
-        self.members = loader.loaded
+        self.members, self.has_networks = loader.loaded, manifest.scorer["kind"] != "ngram"
         self.readers = [member for member in self.members.values() if isinstance(member, Reader)]
 
     def predict(
@@ -85,7 +91,7 @@ class Model:
 
     def score(self, batch: Batch, member: str = "") -> Scores:
         # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
-        on_gpu = self.device.type == "cuda"
+        on_gpu = self.device.type == "cuda" and self.has_networks
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else nullcontext():
             scores = self.members[member](batch)
         return Scores(remapping(scores.log_probs), scores.scored) if (remapping := self.manifest.remapping) else scores
@@ -94,10 +100,13 @@ class Model:
         self, products: Iterable[Product], label: str, work: Callable[[Batch], list[R]], spread: Spread = map
     ) -> Iterator[R]:
         """What `work` makes of each product. `spread` is a `map` that may share the batches out."""
-        if spread is map and self.manifest.scorer["kind"] == "ngram":  # a network uses every core by itself
-            spread = partial(in_threads, chunk=1)
-        with Progress(label) as progress:
-            for results in spread(lambda some: work(Batch(some)), _batches(products)):
+        if spread is map and not self.has_networks:  # a network uses every core by itself
+            spread = partial(in_threads, chunk=1, most=LINEAR_THREADS)
+        with Progress(label) as progress, seldom_collected():
+            for results in spread(
+                lambda some: work(Batch(some)),
+                _batches(products, BATCH_ROWS if self.has_networks else LINEAR_BATCH_ROWS),
+            ):
                 yield from results
                 progress.advance(len(results))
 
@@ -112,9 +121,10 @@ class Model:
 
     def believe(self, batch: Batch, scores: Scores, parents: list[Node]) -> tuple[Beliefs, list[bool]]:
         """Also says which rows are more strange than familiar."""
+        spans = torch.tensor(self.taxonomy.spans[()]).expand(len(parents), 2)
         if any(parents):
             scores = Scores(below(scores.log_probs, self.taxonomy, parents), scores.scored)
-        spans = torch.tensor([self.taxonomy.spans[own] for own in parents])
+            spans = torch.tensor([self.taxonomy.spans[own] for own in parents])
         weights, (part, rows) = torch.ones(len(parents)), batch.doubtful or (batch, torch.arange(len(parents)))
         if len(rows):
             weights[rows] = familiar(self.readers, [own.familiar(part) for own in self.readers])
@@ -142,28 +152,33 @@ class Model:
         found = {named: self._parent(named) for named in {product.parent for product in batch.products}}
         parents = [found[product.parent][0] for product in batch.products]
         beliefs, strange = self.believe(batch, scores, parents)
-        safe = self._safe(batch, beliefs, parents, precision) if precision else [(0, "")] * len(parents)
-        best, chances = beliefs.leaves[:, : ask.top_k].tolist(), beliefs.chances[:, : ask.top_k].tolist()
+        safe = self._safe(batch, scores, beliefs, parents, precision) if precision else [(0, "")] * len(parents)
+        best = beliefs.leaves[:, : ask.top_k].tolist()
+        chances = beliefs.chances[:, : ask.top_k].double().round(decimals=CONFIDENCE_DIGITS).tolist()
+        sizes = {parent: len(range(*self.taxonomy.spans[parent])) for parent, _ in found.values()}
         answers = []
         for row, (product, scored) in enumerate(zip(batch.products, scores.scored.tolist(), strict=True)):
-            note = "; ".join(
-                filter(None, [self.note(batch, row), found[product.parent][1], STRANGE_NOTE * strange[row]])
-            )
-            start, end = self.taxonomy.spans[parents[row]]
-            ranked = zip(best[row][: end - start], chances[row], strict=False)
-            paths = [(leaves[leaf], round(chance, CONFIDENCE_DIGITS)) for leaf, chance in ranked]
+            (parent, astray), note = found[product.parent], self.note(batch, row)
+            if astray or strange[row]:
+                note = "; ".join(filter(None, [note, astray, STRANGE_NOTE * strange[row]]))
+            if not scored:
+                answers.append(Answer(product.id, [], note))
+                continue
+            paths = list(zip(map(leaves.__getitem__, best[row][: sizes[parent]]), chances[row], strict=False))
             # Below the point where a known parent leaves the tree, every node contradicts it.
-            depth, shortfall = (len(parents[row]), "") if found[product.parent][1] else safe[row]
-            answers.append(
-                Answer(product.id, paths, note, paths[0][0][:depth], shortfall)
-                if scored
-                else Answer(product.id, [], note)
-            )
+            depth, shortfall = (len(parent), "") if astray else safe[row]
+            answers.append(Answer(product.id, paths, note, paths[0][0][:depth], shortfall))
         return answers
 
-    def _safe(self, batch: Batch, beliefs: Beliefs, parents: list[Node], precision: float) -> list[tuple[int, str]]:
+    def _safe(
+        self, batch: Batch, scores: Scores, beliefs: Beliefs, parents: list[Node], precision: float
+    ) -> list[tuple[int, str]]:
         offers, known = self.offers(batch), [len(parent) for parent in parents]
-        depths = self.calibration.safe_depths(beliefs.along, offers, known, precision).tolist()
+        along = beliefs.along
+        if any(parents):  # the stored scores, and so the evidence, lack rows whose parent the model all but rules out
+            spans = torch.tensor([self.taxonomy.spans[own] for own in parents])
+            along = along * inside(scores.top().leaves, spans[:, None]).any(1, keepdim=True)
+        depths = self.calibration.safe_depths(along, offers, known, precision).tolist()
         kinds = list(zip(offers, known, strict=True))
         why = {kind: self.calibration.shortfall(precision, *kind) for kind in set(kinds)}
         return [
@@ -172,9 +187,9 @@ class Model:
         ]
 
 
-def _batches(products: Iterable[Product]) -> Iterator[list[Product]]:
+def _batches(products: Iterable[Product], most: int) -> Iterator[list[Product]]:
     """The same on any number of ranks, and so the answers are too. Small ones come first, to share a small table."""
     remaining, size = iter(products), FIRST_BATCH_ROWS
     while some := list(islice(remaining, size)):
         yield some
-        size = min(2 * size, BATCH_ROWS)
+        size = min(2 * size, most)

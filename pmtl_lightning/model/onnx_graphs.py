@@ -30,6 +30,7 @@ Neural = Source | HeadScorer | FeatureFusionScorer
 
 DESCRIPTION_FILE = "graphs.json"
 TOLERANCE = 0.001
+CONFIDENCE = "float32 [rows]: as `predict` gives. Any text is calibrated as a title with a description would be"
 TEXTS = ("a cotton shirt with short sleeves, in white", "green tea", "kettle 1.5 l")
 
 
@@ -118,7 +119,7 @@ def _write(graph: _Graph, model: Model, path: Path) -> dict[str, Any]:
     names = [kind if kinds.count(kind) == 1 else f"{kind}_{place}" for place, kind in enumerate(kinds)]
     outputs = {"log_probs": "float32 [rows, leaves]: the model's scores, before calibration"}
     if graph.model:
-        outputs |= {"leaf": "int64 [rows]: an index into `leaves`", "confidence": "float32 [rows]: as `predict` gives"}
+        outputs |= {"leaf": "int64 [rows]: an index into `leaves`", "confidence": CONFIDENCE}
     free = torch.export.Dim.DYNAMIC
     shapes = tuple({0: free} if kind == "pixels" else {0: free, 1: free} for kind in kinds)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -133,9 +134,12 @@ def _write(graph: _Graph, model: Model, path: Path) -> dict[str, Any]:
     program.save(path, external_data=False)
     session, gap = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0
     for sample in map(graph.sample, (1, 3)):
-        theirs = session.run(None, {name: own.numpy() for name, own in zip(names, sample, strict=True)})[0]
+        theirs = session.run(None, {name: own.numpy() for name, own in zip(names, sample, strict=True)})
         with torch.no_grad():
-            gap = max(gap, float((graph(*sample)[0].exp() - torch.from_numpy(theirs).exp()).abs().max().nan_to_num(1)))
+            ours = graph(*sample)
+        gaps = [ours[0].exp() - torch.from_numpy(theirs[0]).exp()]
+        gaps += [ours[2] - torch.from_numpy(theirs[2])] if graph.model else []
+        gap = max(gap, *(float(own.abs().max().nan_to_num(1)) for own in gaps))
     if gap > TOLERANCE:
         raise InputError(
             f"In ONNX Runtime, {path.name} is off by {gap:.4f}, over the limit of {TOLERANCE}. Leave out --onnx."

@@ -5,6 +5,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+def inside(leaves: Tensor, spans: Tensor) -> Tensor:
+    return (leaves >= spans[..., 0]) & (leaves < spans[..., 1])
+
+
 def log_sum_by_group(scores: Tensor, groups: Tensor, count: int) -> Tensor:
     """`logsumexp` over the columns of each group, such as a parent's log-probability from those of its children."""
     peak = scores.new_full((scores.shape[0], count), torch.finfo(scores.dtype).min)
@@ -23,8 +27,8 @@ def span_cross_entropy(logits: Tensor, spans: Tensor, smoothing: float) -> Tenso
     """The loss of a flat head. A label is a span of leaves, so one that stops at an inner node teaches what it has."""
     log_probs = logits.float().log_softmax(1)
     leaves = torch.arange(logits.shape[1], device=logits.device)
-    inside = log_probs.masked_fill((leaves < spans[:, :1]) | (leaves >= spans[:, 1:]), -torch.inf).logsumexp(1)
-    return -(1 - smoothing) * inside.mean() - smoothing * log_probs.mean()
+    allowed = log_probs.masked_fill(~inside(leaves, spans[:, None]), -torch.inf).logsumexp(1)
+    return -(1 - smoothing) * allowed.mean() - smoothing * log_probs.mean()
 
 
 def masked_cross_entropy(logits: Tensor, targets: Tensor, parents: Tensor, masking: str, smoothing: float) -> Tensor:

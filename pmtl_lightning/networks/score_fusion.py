@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pmtl_lightning.networks.largest import best_columns
 from pmtl_lightning.taxonomy import Node, Taxonomy
 
 CANDIDATES = 16
@@ -17,7 +18,7 @@ TINY = 1e-4
 TAIL_BOOST = 0.15
 
 
-class Evidence(NamedTuple):
+class Shortlist(NamedTuple):
     """For each row: its candidate leaves, what is known of each, and the members' mean probability of every leaf."""
 
     candidates: Tensor
@@ -36,26 +37,21 @@ def branches(taxonomy: Taxonomy) -> list[Tensor]:
     return [torch.tensor(parents), torch.tensor(taxonomy.ancestors_at(1))]
 
 
-def gather_evidence(tops: Sequence[tuple[Tensor, Tensor]], groups: Sequence[Tensor], log_sizes: Tensor) -> Evidence:
+def shortlist_of(tops: Sequence[tuple[Tensor, Tensor]], groups: Sequence[Tensor], log_sizes: Tensor) -> Shortlist:
     """`tops` hold each member's best leaves and their log-probabilities: all that is stored of an unseen score."""
     rows, leaves = len(tops[0][0]), len(log_sizes)
-    blend = torch.zeros(rows, leaves)
-    for best, log_probs in tops:
-        chances = log_probs.exp()
-        rest = (
-            ((1 - chances.sum(1, keepdim=True)) / max(1, leaves - best.shape[1]))
-            .clamp(min=1e-30)
-            .minimum(chances[:, -1:])
-        )
-        blend += rest.expand(rows, leaves).scatter(1, best, chances) / len(tops)
-    candidates = blend.topk(min(CANDIDATES, leaves)).indices
+    listed, chances = (torch.stack(own, 1) for own in zip(*((best, own.exp()) for best, own in tops), strict=True))
+    rest = (1 - chances.sum(2, keepdim=True)) / max(1, leaves - listed.shape[2])
+    rest = rest.clamp(min=1e-30).minimum(chances[..., -1:])
+    blend = rest.mean(1).expand(rows, leaves).scatter_add(1, listed.flatten(1), (chances - rest).flatten(1) / len(tops))
+    candidates = best_columns(blend, min(CANDIDATES, leaves))
     own, of_branch = [], []
     for best, log_probs in tops:
-        own.append(log_probs[:, -1:].expand(rows, leaves).scatter(1, best, log_probs).gather(1, candidates))
+        own.append(log_probs[:, None].where(best[:, None] == candidates[..., None], log_probs[:, -1:, None]).amax(2))
         for group in groups:
-            sums = torch.zeros(rows, int(group.max()) + 1).scatter_add(1, group[best], log_probs.exp())
-            of_branch.append((sums.gather(1, group[candidates]) + TINY).log())
-    return Evidence(candidates, torch.stack([*own, *of_branch, log_sizes[candidates]], 2) / SCALE, blend)
+            kin = group[best][:, None] == group[candidates][..., None]
+            of_branch.append(((kin * log_probs.exp()[:, None]).sum(2) + TINY).log())
+    return Shortlist(candidates, torch.stack([*own, *of_branch, log_sizes[candidates]], 2) / SCALE, blend)
 
 
 class ScoreFusion(nn.Module):
@@ -85,10 +81,10 @@ class ScoreFusion(nn.Module):
         """The logit that the right leaf is no candidate."""
         return outside * (1 + self.doubt[0]) + self.doubt[1]
 
-    def forward(self, evidence: Evidence) -> Tensor:
-        outside = evidence.outside()[:, None]
+    def forward(self, shortlist: Shortlist) -> Tensor:
+        outside = shortlist.outside()[:, None]
         escape = self.escape(outside)
-        others = evidence.blend.clamp(min=1e-30).log() - outside + F.logsigmoid(escape)
-        logits = self.rank(*self.inputs(evidence.features)) - TAIL_BOOST * SCALE * evidence.features[..., -1]
+        others = shortlist.blend.clamp(min=1e-30).log() - outside + F.logsigmoid(escape)
+        logits = self.rank(*self.inputs(shortlist.features)) - TAIL_BOOST * SCALE * shortlist.features[..., -1]
         ranked = logits.log_softmax(1) + F.logsigmoid(-escape)
-        return others.scatter(1, evidence.candidates, ranked).log_softmax(1)
+        return others.scatter(1, shortlist.candidates, ranked).log_softmax(1)

@@ -6,28 +6,31 @@ from scipy.sparse import csr_array
 
 # A common n-gram has weights for many leaves, and is most of the work. Past this share of them, a dense row is quicker.
 DENSE_SHARE = 1 / 12
-TILE = 256  # leaves. The dense rows of one tile, in 16 bits, stay in the processor's cache for a whole batch
+TILE = 128  # leaves. The dense rows of one tile, in 16 bits, stay in the processor's cache for a whole batch
 STEPS = np.iinfo(np.int16).max
 
 
 class SparseLinear:
     def __init__(self, weights: csr_array) -> None:
-        self.weights, leaves = weights, weights.shape[1]
+        self.width = leaves = weights.shape[1]
         common = np.flatnonzero(np.diff(weights.indptr) > max(32, DENSE_SHARE * leaves))
         self.step = np.float32(max(weights.data.max(initial=1e-9), -weights.data.min(initial=0)) / STEPS)
         self.dense = np.empty((-(-leaves // TILE), len(common), TILE), np.int16)
         for start in range(0, len(common), TILE):  # as floats, all of them could take gigabytes
             rows = np.pad(weights[common[start : start + TILE]].toarray(), [(0, 0), (0, -leaves % TILE)])
             self.dense[:, start : start + TILE] = np.rint(rows / self.step).reshape(len(rows), -1, TILE).swapaxes(0, 1)
+        # The rest waits for memory more than it computes, so it is in 16 bits too.
+        self.weights, self.leaves = np.empty(weights.nnz, np.int16), weights.indices.astype(np.min_scalar_type(leaves))
+        np.rint(weights.data / self.step, out=self.weights, casting="unsafe")
         # One lookup for each feature: its span of weights, or its dense row and -1.
         self.places = np.stack([weights.indptr[:-1], weights.indptr[1:]], 1)
         self.places[common, 0], self.places[common, 1] = np.arange(len(common)), -1
 
     def __call__(self, features: csr_array) -> np.ndarray:
-        result = np.zeros((features.shape[0], self.weights.shape[1]), np.float32)
+        result = np.zeros((features.shape[0], self.width), np.float32)
         places = self.places.take(features.indices, axis=0)  # all at once, so that the cache misses overlap
-        left = _add_sparse(features.data, places, features.indptr, self.weights.data, self.weights.indices, result)
-        _add_dense(left[0] * self.step, *left[1:], self.dense, result)
+        left = _add_sparse(features.data * self.step, places, features.indptr, self.weights, self.leaves, result)
+        _add_dense(*left, self.dense, result)
         return result
 
 
@@ -56,7 +59,7 @@ def _add_sparse(
             else:
                 value = values[entry]
                 for weight in range(np.uint64(places[entry, 0]), np.uint64(places[entry, 1])):
-                    sums[np.uint32(leaves[weight])] += value * weights[weight]
+                    sums[leaves[weight]] += value * float32(weights[weight])
         count += -count % 4
         dense_ends[row + 1] = count
     return factors, dense_rows, dense_ends

@@ -1,23 +1,24 @@
 """`audit`: judge each label of a table by a model that has not learnt it, and write the doubts."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pmtl_lightning.catalog.images import CHECK_SIZE, first_readable, thumbnail
+from pmtl_lightning.catalog.images import CHECK_SIZE, first_readable
+from pmtl_lightning.catalog.inputs import Rows, read_rows
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.row import Row
-from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.evaluation.audit import SUSPECT, Doubt, Pair, Twins, blurred_pairs, doubts, identical_products
-from pmtl_lightning.evaluation.report import Example
+from pmtl_lightning.evaluation.evaluate import examples_in
 from pmtl_lightning.files import read_json
+from pmtl_lightning.model.batch import BATCH_ROWS, Batch
 from pmtl_lightning.model.manifest import Manifest
-from pmtl_lightning.model.model import BATCH_ROWS, Model
-from pmtl_lightning.model.scorer import Batch, Top
+from pmtl_lightning.model.model import Model
+from pmtl_lightning.model.scorer import Top
 from pmtl_lightning.pages import write_page
 from pmtl_lightning.pipeline.plan import earlier_rows
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, RunFolder
@@ -113,13 +114,6 @@ class _Auditor:
                 note(places, [model.score(batch, name).top() for name in names], self.taxonomy)
         return found
 
-    def examples(self, rows: Sequence[Row], places: Collection[int]) -> dict[int, Example]:
-        return {
-            place: Example(product.id, rows[place].title or rows[place].details, thumbnail(product.photos))
-            for place, product in enumerate(self.labelled())
-            if place in places
-        }
-
 
 def audit(run: RunFolder, target: str, table: Rows, out: Path) -> dict[str, Any]:
     auditor = _Auditor(run, target, table)
@@ -180,4 +174,4 @@ def _write_page(
         place for places in (dict(worst), *(places for _, places in groups), *of_leaf.values()) for place in places
     }
     values = {"worst": worst, "groups": groups, "pairs": pairs, "of_leaf": of_leaf, "summary": summary}
-    write_page(path, "audit.html", rows=rows, examples=auditor.examples(rows, shown), **values)
+    write_page(path, "audit.html", rows=rows, examples=examples_in(auditor.reader or (), shown), **values)

@@ -1,5 +1,6 @@
 """One stage from its lock to its marker: built here, or taken from another run."""
 
+import gc
 import platform
 import time
 import uuid
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from pmtl_lightning.training.ranks import Ranks
 
 LIBRARIES = ("pmtl-stage", "torch", "torchvision", "lightning", "timm", "transformers", "numpy", "numba", "pillow")
-BUILDERS = {"text": "extractor", "image": "extractor"}
+LONG_SECONDS = 10
 
 
 def refuse_stale(job: Job, statuses: Sequence[Status]) -> None:
@@ -35,13 +36,8 @@ def refuse_stale(job: Job, statuses: Sequence[Status]) -> None:
         )
 
 
-def build_stages(
-    job: Job, steps: Sequence[Step], ranks: "Ranks", planner: Planner | None = None, builder: str = ""
-) -> None:
-    """Every rank calls this. A stage is built by the module that is named after its kind, or in `BUILDERS`.
-
-    `update` brings a planner of its own, and may name one `builder` for all.
-    """
+def build_stages(job: Job, steps: Sequence[Step], ranks: "Ranks", planner: Planner | None = None) -> None:
+    """Every rank calls this. `update` brings a planner of its own."""
     import torch
 
     from pmtl_lightning.pipeline.context import Context
@@ -51,9 +47,7 @@ def build_stages(
     planner = planner or Planner(job, thorough=True)
 
     def work(step: Step, tracker: Tracker) -> Record:
-        module = import_module(
-            f"pmtl_lightning.pipeline.{builder or BUILDERS.get(step.settings.kind, step.settings.kind)}"
-        )
+        module = import_module(f"pmtl_lightning.pipeline.{planner.builder(step)}")
         with ExitStack() as held:
             marker = module.build(context := Context(job, step, ranks, tracker, held))
             return {**marker, "seconds": sum(context.seconds_before)}
@@ -62,7 +56,10 @@ def build_stages(
     with torch.random.fork_rng(devices=[]), ExitStack() as held:
         trial = held.enter_context(trial_run(job)) if ranks.first else Tracker()
         for step in steps:
+            started = time.monotonic()
             build(planner, step, partial(work, step), ranks.on_first, trial)
+            if time.monotonic() - started > LONG_SECONDS:
+                gc.collect()  # cycles, as of a module and its Trainer, may hold gigabytes
 
 
 def build(

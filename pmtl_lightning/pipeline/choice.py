@@ -9,6 +9,7 @@ from pmtl_lightning.files import read_json
 from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.fusion import CANDIDATES_FILE, adopt
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.scores import assess
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
 from pmtl_lightning.progress import say
 
@@ -29,7 +30,8 @@ def _choose(context: Context) -> Record:
     def compare(side: str) -> dict[str, dict[str, Any]]:
         rows, leaves = context.prepared.on([side]), len(context.taxonomy.leaves)
         return {
-            name: context.assess(rows, partial(Unseen.load(file).scores, leaves=leaves)) for name, file in files.items()
+            name: assess(context, rows, partial(Unseen.load(file).scores, leaves=leaves))
+            for name, file in files.items()
         }
 
     results = {splits.FUSION_DEV: compare(splits.FUSION_DEV)}

@@ -55,7 +55,7 @@ def compare(recipes: Sequence[str], seeds: int, stage: str | None, options: Mapp
     shared = {
         # A recipe that opened no photo would miss the duplicates that photos reveal, and get another split.
         "data": {"always_open_photos": any(job.data.columns.image for job in jobs.values())},
-        "machine": {"cache": first.config.machine.cache or folder / "cache"},
+        "machine": {"cache": first.config.machine.cache or folder.resolve() / "cache"},
         "wandb": {"group": first.config.wandb.group or folder.resolve().name},
     }
     runs = {

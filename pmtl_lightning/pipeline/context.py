@@ -2,14 +2,11 @@
 
 import math
 import random
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 import torch
@@ -19,40 +16,20 @@ from pmtl_lightning.catalog import splits
 from pmtl_lightning.catalog.pixels import PIXELS_FILE, read_pixels, squares_of, write_pixels
 from pmtl_lightning.catalog.prepared import Prepared
 from pmtl_lightning.catalog.row import Row
-from pmtl_lightning.catalog.seen import digests_of, load_seen, save_seen
-from pmtl_lightning.config import Modality, Trained
+from pmtl_lightning.config import Trained
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.evaluation.metrics import Outcome, judge, summarise
-from pmtl_lightning.files import digest, digest_files, locked, write_json
-from pmtl_lightning.graph import Step, is_quick
-from pmtl_lightning.model.folder import MEMBERS
-from pmtl_lightning.model.manifest import Manifest
-from pmtl_lightning.model.remapping import Remapping
-from pmtl_lightning.model.scorer import Scores
-from pmtl_lightning.pipeline.calibrating import calibrate
+from pmtl_lightning.files import digest, locked
+from pmtl_lightning.graph import Step
 from pmtl_lightning.pipeline.job import Job
-from pmtl_lightning.pipeline.pretrained import cached_weights
-from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
+from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.pipeline.start import Start
-from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
-from pmtl_lightning.progress import Progress, say
+from pmtl_lightning.progress import say
 from pmtl_lightning.taxonomy import Node, Taxonomy
 from pmtl_lightning.training import familiarity
-from pmtl_lightning.training.batches import Fetch, Schedule
-from pmtl_lightning.training.callbacks import Journal
+from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.folds import unseen_fits
-from pmtl_lightning.training.module import StageModule
 from pmtl_lightning.training.ranks import Ranks
 from pmtl_lightning.training.tracking import Tracker
-from pmtl_lightning.training.trainer import fit
-
-ScoreRows = Callable[[Sequence[int]], Scores]
-
-BATCH_ROWS = 256
-# A training curve is for watching, so it makes do with a sample: this share of an epoch, or this many rows.
-CURVE_SHARE = 0.02
-CURVE_ROWS = 256
-ALONE_ROWS = 6000
 
 
 @dataclass(frozen=True)
@@ -182,73 +159,11 @@ class Context:
         self.ranks.on_first(ensure)
         return read_pixels(entry, size)
 
-    def train(self, module: StageModule, fetch: Fetch, score: ScoreRows, part: str = "") -> None:
-        """`part` names one of several trainings in this stage."""
-        name, tracker = (
-            (f"{self.step.name}, {part}", self.tracker.under(part)) if part else (self.step.name, self.tracker)
-        )
-        checkpoint, machine = self.folder / f"{part or 'training'}.ckpt", self.job.config.machine
-        accuracy = self._curve_accuracy(score)
-        journal = Journal(name, module, checkpoint, machine.checkpoint_seconds, self.ranks, tracker, accuracy)
-        self.seconds_before.append(journal.seconds_before)
-        fit(journal, fetch, machine)
-
-    def own_batches(self, rows: Sequence[int], doing: str) -> Iterator[Sequence[int]]:
-        """This rank's share of the rows, a batch at a time."""
-        own = self.ranks.share(rows)
-        with Progress(f"{self.step.name}, {doing}", len(own)) as progress:
-            for start in range(0, len(own), BATCH_ROWS):
-                yield (batch := own[start : start + BATCH_ROWS])
-                progress.advance(len(batch))
-
-    def assess(self, rows: Sequence[int], score: ScoreRows) -> dict[str, Any]:
-        """The rows' metrics. The ranks share the work."""
-        outcomes = [
-            outcome for batch in self.own_batches(rows, "scoring") for outcome in self._judge(batch, score(batch))
-        ]
-        return summarise(self.ranks.gather(outcomes), self.taxonomy)
-
-    def _judge(self, rows: Sequence[int], scores: Scores) -> list[Outcome]:
-        return judge(scores, [self.prepared.rows[row].label for row in rows], self.taxonomy)
-
-    def _curve_accuracy(self, score: ScoreRows) -> Callable[[], float | None]:
-        rows = [row for row in self.unspent if self.prepared.rows[row].side in splits.HELD_OUT]
-        random.Random(self.seed).shuffle(rows)
-        rows = sorted(rows[: max(CURVE_ROWS, round(CURVE_SHARE * len(self.spans)))])
-        return lambda: self.assess(rows, score)["leaf_accuracy"]
-
-    def report(
-        self, score: ScoreRows, rows: Sequence[int] | None = None, prefix: str = "", reads: Collection[Modality] = ()
-    ) -> None:
-        """Store the model's scores for rows that are new to it, their metrics, and the calibration that they give."""
-        outcomes: dict[str, list[Outcome]] = {"held-out": []}
-        if self.prepared.on([splits.TEST]):
-            outcomes["test"] = []
-        wanted = self.unspent if rows is None else rows
-
-        def batches() -> Iterator[tuple[Sequence[int], Scores]]:
-            for name, sides in (("held-out", splits.HELD_OUT), ("", [splits.TRAIN]), ("test", [splits.TEST])):
-                own = [row for row in wanted if self.prepared.rows[row].side in sides]
-                for batch in self.own_batches(sorted(own, key=self.fits.__getitem__), "scoring"):
-                    yield batch, (scores := score(batch))
-                    if name:
-                        outcomes[name] += self._judge(batch, scores)
-
-        unseen = Unseen.joined(self.ranks.gather([Unseen.share_of(batches(), len(wanted))]))
-        metrics = {name: summarise(self.ranks.gather(own), self.taxonomy) for name, own in outcomes.items()}
-        if self.ranks.first:
-            unseen.save(self.folder / (prefix + UNSEEN_FILE))
-            write_json(self.folder / (prefix + METRICS_FILE), metrics)
-            calibrate(self.folder, prefix, self.prepared.rows, self.taxonomy, reads or self.step.reads)
-
-    def report_alone(self, modality: Modality, score: ScoreRows, rows: Sequence[int], prefix: str) -> None:
-        """Store a fusion's scores from one modality, before `report` calibrates it."""
-        own = [row for row in rows if self.prepared.rows[row].side != splits.TEST]
-        own = sorted(own, key=self.fits.__getitem__)[:ALONE_ROWS]  # few folds, since each costs a fit
-        batches = ((batch, score(batch)) for batch in self.own_batches(own, "scoring"))
-        unseen = Unseen.joined(self.ranks.gather([Unseen.share_of(batches, len(own))]))
-        if self.ranks.first:
-            unseen.save(self.folder / (prefix + unseen_alone(modality)))
+    def sample(self, rows: Sequence[int], most: int) -> list[int]:
+        """Drawn at random, since a table may be sorted by category, and from few folds, since each costs a fit."""
+        drawn = np.random.default_rng(self.seed).permutation(np.array(rows, int))
+        drawn = np.sort(drawn[np.argsort(self.fits[drawn], kind="stable")[:most]])
+        return list(drawn[np.argsort(self.fits[drawn], kind="stable")].tolist())
 
     @cached_property
     def familiar_sample(self) -> list[int]:
@@ -262,31 +177,3 @@ class Context:
             -familiarity.MOST_ROWS // 2 :
         ]
         return sorted(list(dict.fromkeys(added + drawn))[: familiarity.MOST_ROWS])
-
-    def store(
-        self, description: dict[str, Any], hub_repository: str | None = None, remapping: Remapping | None = None
-    ) -> Record:
-        """Make the folder, which holds the weights already, a model. Returns what goes into the stage's marker."""
-        titles = any(row.title for row in self.prepared.rows)
-        data, taught = self.job.data, Counter(self.targets.values())
-        sizes = [taught[leaf] for leaf in range(len(self.taxonomy.leaves))]
-        for parent in self.step.inputs if not self.step.depth else ():  # a fusion knows what its members learnt
-            theirs = Manifest.load(self.job.folder.stage(parent)).sizes
-            sizes = list(map(max, sizes, theirs))
-        root = (
-            None if "@" in urlsplit(data.root or "").netloc else data.root
-        )  # a model travels, and a password must not
-        Manifest(self.taxonomy, data.columns, description, titles, root, sizes, remapping).save(self.folder)
-        seen = digests_of((self.prepared.rows[row] for row in self.spans), self.step.reads)
-        teachers = [self.job.folder.stage(name) for name in self.step.inputs]
-        if self.start and (remapping or not is_quick(self.step.settings)):
-            teachers.append(self.start.folder)
-        save_seen(self.folder, seen.union(*map(load_seen, teachers)))
-        # The unseen scores are among these files, and the inputs' outputs stand for the members' copies.
-        weights = sorted(
-            path for path in self.folder.rglob("*.safetensors") if MEMBERS not in path.relative_to(self.folder).parts
-        )
-        inputs = [(self.job.folder.finished(name) or {})["output"] for name in self.step.parents]
-        output = digest([digest_files(*weights), description, inputs])
-        pretrained = self.start.pretrained if self.start else cached_weights(filter(None, [hub_repository]))
-        return {"output": output, "pretrained": pretrained}

@@ -11,6 +11,7 @@ from pmtl_lightning.files import (
     digest_files,
     filling,
     flush_tree,
+    is_vacant,
     read_json,
     write_json,
 )
@@ -26,14 +27,14 @@ from pmtl_lightning.model.folder import (
 from pmtl_lightning.pipeline.inference import trusting
 
 if TYPE_CHECKING:
-    from pmtl_lightning.catalog.rows import Rows
+    from pmtl_lightning.catalog.inputs import Rows
 
 
 def export(source: Path, out: Path, onnx: bool, trusted: "Rows | None") -> dict[str, Any]:
     folder, out = find_model(source), out.resolve()
     if out.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(out):
         raise InputError(f"{out} and the model's own folder overlap. Name another folder.")
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if not is_vacant(out):
         _require_only_an_export(out)
     with filling(out, last=MODEL_FILE) as draft:
         return _write(folder, draft, onnx, trusted)

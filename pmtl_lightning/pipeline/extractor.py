@@ -1,6 +1,7 @@
 """A text or image stage: an encoder that is fine-tuned under a linear head, or frozen under a solved one."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -10,15 +11,19 @@ from torch import Tensor
 from pmtl_lightning.catalog.text import as_sentence
 from pmtl_lightning.config import Extractor
 from pmtl_lightning.model.extractor import ExtractorScorer
+from pmtl_lightning.model.loader import Loader
 from pmtl_lightning.model.manifest import Manifest
-from pmtl_lightning.model.scorer import Loader, Scores
+from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.networks.extractor import ExtractorNetwork, PrototypeHead
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
 from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.features import features_of
+from pmtl_lightning.pipeline.model_folder import store_model
 from pmtl_lightning.pipeline.run_folder import Record
-from pmtl_lightning.pipeline.shards import Features
+from pmtl_lightning.pipeline.scores import record_scores
+from pmtl_lightning.pipeline.shards import Features, summed
+from pmtl_lightning.pipeline.training import train
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.familiarity import fit_familiarity
@@ -48,12 +53,12 @@ def build(context: Context) -> Record:
             sample = torch.cat([sample, encoder.eval().embed(titles[:: 1 + len(titles) // BARE_TITLES])])
         scorer = ExtractorScorer(network, fit_familiarity(sample, network.log_probs(sample).argmax(1)))
         unchanged = context.start.folder if context.start and not tunes else None
-        return context.store(scorer.save(context.folder, unchanged), encoder.hub_repository)
+        return store_model(context, scorer.save(context.folder, unchanged), encoder.hub_repository)
 
     if tunes:
         _fine_tune(context, network)
         features = features_of(context, encoder, context.unspent)
-        context.report(lambda rows: Scores(network.log_probs(features.read(rows)), features.present(rows)))
+        record_scores(context, lambda rows: Scores(network.log_probs(features.read(rows)), features.present(rows)))
         return context.ranks.on_first(lambda: store(context))
     features = features_of(context, encoder, sorted({*context.unspent, *context.spans}))
 
@@ -97,7 +102,8 @@ def _fine_tune(context: Context, network: ExtractorNetwork) -> None:
         texts = [as_sentence(row.title, row.details) for row in prepared]
         inputs = lambda some: {"tokens": encoder.tokenize([texts[row] for row in some])}  # noqa: E731
         embed = lambda some: encoder.embed([texts[row] for row in some])  # noqa: E731
-    context.train(
+    train(
+        context,
         ExtractorModule(network, context.schedule(Schedule.of(network.settings, context.seed, len(rows)))),
         lambda picks: {**inputs(rows[picks].tolist()), "spans": spans[picks]},
         lambda some: Scores(network.log_probs(embed(some)), context.readable(some)),
@@ -107,10 +113,7 @@ def _fine_tune(context: Context, network: ExtractorNetwork) -> None:
 def solved_head(context: Context, parts: Sequence[Features], names: Tensor | None, shrinkage: float) -> PrototypeHead:
     """On the sum of some cached features. This also reports its unseen scores."""
 
-    def read(rows: Sequence[int] | np.ndarray) -> Tensor:
-        return torch.stack([part.read(rows) for part in parts]).sum(0)
-
-    blank = PrototypeHead(parts[0].width, len(context.taxonomy.leaves))
+    read, blank = partial(summed, parts), PrototypeHead(parts[0].width, len(context.taxonomy.leaves))
     heads = fit_prototypes(read, context.targets, context.fits, blank, names, shrinkage)
 
     def raw(fit: int, rows: np.ndarray) -> Tensor:
@@ -119,5 +122,7 @@ def solved_head(context: Context, parts: Sequence[Features], names: Tensor | Non
     scale = best_scale(raw, context.targets, context.fits, set(context.unspent))
     for head in heads:
         head.prototypes *= scale
-    context.report(lambda rows: Scores(unseen_scores(raw, rows, context.fits).log_softmax(1), parts[0].present(rows)))
+    record_scores(
+        context, lambda rows: Scores(unseen_scores(raw, rows, context.fits).log_softmax(1), parts[0].present(rows))
+    )
     return heads[FULL]

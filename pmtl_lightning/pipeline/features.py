@@ -16,7 +16,7 @@ from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.shards import Features, write_shard
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.threads import chunks
-from pmtl_lightning.training.trainer import precision
+from pmtl_lightning.training.ranks import precision
 
 TEXTS_AT_ONCE = 1024
 PHOTOS_AT_ONCE = 128

@@ -17,11 +17,13 @@ from pmtl_lightning.model.fusion import fuse_features, mean_of
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import save_weights
 from pmtl_lightning.networks.feature_fusion import FeatureFusion
-from pmtl_lightning.pipeline.context import Context, ScoreRows
+from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.features import features_of
 from pmtl_lightning.pipeline.members import described_inputs, encoders_of, store_with_members
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
 from pmtl_lightning.pipeline.score_fusion import fit_scores
+from pmtl_lightning.pipeline.scores import ScoreRows, record_alone, record_scores
+from pmtl_lightning.pipeline.training import train
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.flat import FusionModule
@@ -101,8 +103,8 @@ class _NeuralFusions:
             return mean_of([scores for scores, own in zip(self._alone(rows), reads, strict=True) if own == modality])
 
         for modality in sorted(set(reads)) if len(set(reads)) > 1 else ():
-            self.context.report_alone(modality, partial(score, modality), self.context.unspent, prefix)
-        self.context.report(self._scorer(networks), prefix=prefix, reads=set(reads))
+            record_alone(self.context, modality, partial(score, modality), self.context.unspent, prefix)
+        record_scores(self.context, self._scorer(networks), prefix=prefix, reads=set(reads))
 
     def fit(self, method: str) -> Candidates:
         """One candidate of the first seed alone, and one of all the seeds together."""
@@ -113,7 +115,7 @@ class _NeuralFusions:
                 method, [own.width for own in self.features], len(context.taxonomy.leaves), settings
             )
             module = FusionModule(network, settings, Schedule.of(settings, context.seed + number, len(self.rows)))
-            context.train(module, self._fetch, self._scorer([network]), f"{method}-{number}")
+            train(context, module, self._fetch, self._scorer([network]), f"{method}-{number}")
             networks.append(network)
             files.append(f"{method}-{number}.safetensors")
             if context.ranks.first:

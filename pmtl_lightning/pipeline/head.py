@@ -16,10 +16,11 @@ from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.features import features_of
 from pmtl_lightning.pipeline.members import described_inputs, encoders_of, store_with_members
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.scores import record_scores
 from pmtl_lightning.pipeline.shards import Features
 from pmtl_lightning.training.folds import FULL, unseen_scores
 from pmtl_lightning.training.joint_head import fit_joint_heads
-from pmtl_lightning.training.trainer import precision
+from pmtl_lightning.training.ranks import precision
 
 MOST_ROWS = 200_000  # their features are held in memory
 
@@ -56,6 +57,6 @@ def _solve(context: Context, members: dict[str, Any], features: list[Features]) 
         logits = unseen_scores(lambda fit, own: heads[fit](joined(own)), some, context.fits)
         return Scores(logits.log_softmax(1), whole(some))
 
-    context.report(score)
+    record_scores(context, score)
     save_weights(heads[FULL], context.folder / WEIGHTS_FILE)
     return store_with_members(context, {"kind": "head", "units": settings.units, "members": members})

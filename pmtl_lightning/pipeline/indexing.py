@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from pmtl_lightning.catalog.inputs import Rows, read_rows
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.catalog.products import ProductReader, is_fetched
-from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.config import Columns, Data, Modality
 from pmtl_lightning.errors import InputError
 from pmtl_lightning.files import digest, digest_files, flush_tree, locked, naming_a_full_disk, read_json, write_json
 from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.folder import MODEL_FILE, model_files
-from pmtl_lightning.pipeline.embedding import GalleryBuilder
+from pmtl_lightning.pipeline.gallery import GalleryBuilder
 from pmtl_lightning.pipeline.pretrained import local_weights
+from pmtl_lightning.pipeline.run_folder import RunFolder
 from pmtl_lightning.search.encoders import MODEL, Encoders
 from pmtl_lightning.search.folder import INDEX_FILE, INDEX_FORMAT, read_manifest
 from pmtl_lightning.search.gallery import Gallery
@@ -72,7 +73,7 @@ class _Build:
         self.encoders = self._encoders()
         # Named now: the name stands for the exact weights, and embedding may round them.
         self.lent = {
-            modality: [request.model.parent / "cache" / member.network.encoder.cache_name]
+            modality: [RunFolder(request.model.parent).cache / member.network.encoder.cache_name]
             for modality in get_args(Modality)
             if request.model
             and self.encoders.offers(modality)
@@ -156,7 +157,10 @@ class _Build:
             shutil.rmtree(draft := out / f"{name}.partial", ignore_errors=True)
             Encoders.create(draft, self.holds, model, encoder)
             draft.rename(out / name)
-        return Encoders(out / name)
+        encoders = Encoders(out / name)
+        if self.holds == "image":
+            encoders.ensure_text_tower()
+        return encoders
 
     def _surveyed(self, role: str, modality: Modality, reader: ProductReader | None, **options: Any) -> GalleryBuilder:
         try:

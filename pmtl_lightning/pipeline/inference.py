@@ -24,7 +24,7 @@ from pmtl_lightning.recipes import validate
 from pmtl_lightning.taxonomy import show
 
 if TYPE_CHECKING:
-    from pmtl_lightning.catalog.rows import Rows
+    from pmtl_lightning.catalog.inputs import Rows
     from pmtl_lightning.model.model import Model, Spread
     from pmtl_lightning.training.ranks import Ranks
 
@@ -67,7 +67,7 @@ def evaluate(
         history = history_of(folder)
         name = f"{folder.parent.name} / {folder.name}" if history.stages else folder.name
         parts = (model.manifest, model.calibration, found.cases, found.figures, found.examples, history)
-        Report(f"{name} on {table}", "labelled rows", *parts).write(report)
+        Report(f"{name} on {table}", "labelled", *parts).write(report)
     return found.figures
 
 

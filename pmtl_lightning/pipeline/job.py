@@ -12,17 +12,12 @@ from pmtl_lightning.config import Config, Data
 from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.pipeline.cache import Cache
 from pmtl_lightning.pipeline.run_folder import RunFolder
+from pmtl_lightning.placement import has_gpu
 from pmtl_lightning.recipes import Layer, Recipe, user_layers
 from pmtl_lightning.taxonomy import MAX_DEPTH
 from pmtl_lightning.training.tracking import sweep_trial
 
 LARGE_FOR_A_CPU = 12_000  # photos
-
-
-def _has_gpu() -> bool:
-    """Asks the driver's files, since planning does not import torch."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 @dataclass(frozen=True)
@@ -77,6 +72,9 @@ class Job:
             path = (self.config.out or Path("runs", "trials")) / trial
         if path.exists() and not path.is_dir():
             raise InputError(f"The run folder {path} is a file.")
+        table = None if self.config.data.layout else self.config.data.table
+        if isinstance(table, Path) and path.resolve().is_relative_to(table.resolve()):
+            raise InputError(f"The run folder {path} would become a part of the catalog {table}. Name another --out.")
         return RunFolder(path)
 
     @cached_property
@@ -101,7 +99,7 @@ class Job:
         if self.config.profile != "auto":
             return self
         accelerator = self.config.machine.accelerator
-        on_gpu = accelerator == "cuda" or (accelerator == "auto" and _has_gpu())
+        on_gpu = accelerator == "cuda" or (accelerator == "auto" and has_gpu())
         profile = next(filter(None, (run.choices().get("profile") for run in (self.folder, *self.lenders))), None)
         profile = profile or ("gpu" if on_gpu else "cpu-large" if count_photos() > LARGE_FOR_A_CPU else "cpu")
         return self.under({"profile": profile})

@@ -38,6 +38,7 @@ class Journal:
         for some in chunks(rows, ROWS_IN_A_LINE):
             self.file.write(json.dumps(some).encode() + b"\n")
             self.file.flush()
+            self.done += len(some)
 
     def __iter__(self) -> Iterator[list[Any]]:
         self.file.seek(self.start)
@@ -46,17 +47,19 @@ class Journal:
 
 @contextmanager
 def journal_for(out: Path, request: str) -> Iterator[Journal]:
-    """It is removed once the block ends, or refuses its input."""
+    """It is removed once the block ends, or refuses its input at once. A later refusal may be a disk's fault."""
     folder = out.with_name(f"{out.name}.partial")
     folder.mkdir(parents=True, exist_ok=True)
     if {path.name for path in folder.iterdir()} - {"lock", "answers.jsonl"}:
         raise InputError(f"{folder} is in the way. Move it, or name another output file.")
+    journal = None
     try:
         with locked(folder / "lock", f"Another job is writing {out}. Waiting for it."):
             folder.mkdir(exist_ok=True)
             with (folder / "answers.jsonl").open("a+b") as file:
-                yield Journal(file, request)
+                yield (journal := Journal(file, request))
     except InputError:
-        shutil.rmtree(folder, ignore_errors=True)
+        if not (journal and journal.done):
+            shutil.rmtree(folder, ignore_errors=True)
         raise
     shutil.rmtree(folder, ignore_errors=True)

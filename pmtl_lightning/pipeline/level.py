@@ -11,18 +11,20 @@ import torch
 from torch import Tensor
 
 from pmtl_lightning.catalog import splits
-from pmtl_lightning.config import Extractor, Level
-from pmtl_lightning.model.chain import SOLVED_FILE, load_levels, new_levels, save, score_pixels, trained_on
+from pmtl_lightning.config import Level
+from pmtl_lightning.model.batch import BATCH_ROWS
+from pmtl_lightning.model.chain import load_levels, new_levels, save, score_pixels, trained_on
 from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.scorer import Scores
-from pmtl_lightning.model.weights import save_weights
 from pmtl_lightning.networks.chain import Chain
-from pmtl_lightning.pipeline.context import BATCH_ROWS, Context
-from pmtl_lightning.pipeline.extractor import solved_head
+from pmtl_lightning.pipeline.context import Context
 from pmtl_lightning.pipeline.features import features_of
+from pmtl_lightning.pipeline.model_folder import store_model
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.scores import record_scores
+from pmtl_lightning.pipeline.shards import summed
+from pmtl_lightning.pipeline.training import train
 from pmtl_lightning.progress import say
-from pmtl_lightning.taxonomy import Taxonomy
 from pmtl_lightning.training.batches import Schedule
 from pmtl_lightning.training.episodes import Episodes
 from pmtl_lightning.training.familiarity import fit_familiarity
@@ -33,8 +35,6 @@ from pmtl_lightning.training.warm import matched_level
 def build(context: Context) -> Record:
     step, ranks, settings = context.step, context.ranks, cast(Level, context.step.settings)
     context.require(context.targets)
-    if context.job.updates:
-        return _with_solved_head(context)
     chain = _chain(context, settings).to(ranks.device)
     rows, paths = _taught(context, chain)
     say(f"{step.name}: {settings.encoder.name} at {chain.encoder.size} px, {len(context.taxonomy.leaves):,} classes")
@@ -48,7 +48,7 @@ def build(context: Context) -> Record:
     def fetch(picks: np.ndarray) -> dict[str, Tensor]:
         batch = {"pixels": torch.from_numpy(pixels[rows[picks]]), "paths": paths[picks]}
         if cached:
-            batch["inherited"] = torch.stack([features.read(rows[picks]) for features in cached]).sum(0)
+            batch["inherited"] = summed(cached, rows[picks])
         return batch
 
     schedule = Schedule.of(settings, context.seed, len(rows))
@@ -75,35 +75,20 @@ def build(context: Context) -> Record:
         sampled.update((row, (features.copy(), leaf)) for row, features, leaf in best if row in sample)
         return Scores(output.log_probs, readable)
 
-    context.train(module, fetch, score)
+    train(context, module, fetch, score)
     score([])  # for the prototypes, even where this rank has no row to score
     impossible.clear()
     sampled.clear()
-    context.report(score)
+    record_scores(context, score)
     raw = _shares_by_side(context, ranks.gather(list(impossible.items())))
     found = [own for _, own in sorted(ranks.gather(list(sampled.items())), key=lambda pair: pair[0])]
 
     def store() -> Record:
         features = torch.from_numpy(np.array([own for own, _ in found], np.float32)).view(-1, chain.encoder.width)
         familiarity = fit_familiarity(features, torch.tensor([leaf for _, leaf in found]))
-        return context.store(save(chain, familiarity, context.folder), chain.encoder.hub_repository)
+        return store_model(context, save(chain, familiarity, context.folder), chain.encoder.hub_repository)
 
     return {**ranks.on_first(store), "impossible_raw_paths": raw, **timing}
-
-
-def _with_solved_head(context: Context) -> Record:
-    """The earlier chain as it is, as a source of features."""
-    assert context.start
-    manifest = Manifest.load(source := context.start.folder)
-    old = trained_on(manifest.scorer, manifest.trained)
-    chain = Chain(load_levels(source, manifest.scorer, old)).to(context.ranks.device).eval()
-    rows = sorted({*context.unspent, *context.spans})
-    parts = [features_of(context, encoder, rows) for encoder in [*chain.ancestors(), chain.encoder]]
-    head = solved_head(context, parts, None, Extractor.model_fields["shrinkage"].default)
-    save_weights(head, context.folder / SOLVED_FILE)
-    sample = torch.stack([part.read(context.familiar_sample) for part in parts]).sum(0)
-    description = save(chain, fit_familiarity(sample, head(sample).argmax(1)), context.folder)
-    return context.store(description | {"solved_over": Taxonomy(old.leaves).to_json()})
 
 
 def _chain(context: Context, settings: Level) -> Chain:

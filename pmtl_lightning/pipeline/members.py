@@ -9,11 +9,12 @@ from pmtl_lightning.catalog.seen import SEEN_FILE
 from pmtl_lightning.files import link_or_copy
 from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.folder import MEMBERS
+from pmtl_lightning.model.loader import Loader
 from pmtl_lightning.model.manifest import Manifest
-from pmtl_lightning.model.scorer import Loader
 from pmtl_lightning.networks.image_encoders import PooledEncoder
 from pmtl_lightning.networks.text_encoders import SentenceEncoder
 from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.pipeline.model_folder import store_model
 from pmtl_lightning.pipeline.run_folder import Record
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE
 
@@ -39,7 +40,7 @@ def store_with_members(context: Context, description: dict[str, Any]) -> Record:
         shutil.copytree(
             run.stage(name), context.folder / MEMBERS / name, ignore=not_weights, copy_function=link_or_copy
         )
-    return context.store(description)
+    return store_model(context, description)
 
 
 def _all_members(description: dict[str, Any]) -> Iterator[str]:

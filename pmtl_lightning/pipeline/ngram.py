@@ -1,23 +1,25 @@
 """An n-gram stage: a linear model on the words and characters of the text."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from scipy.sparse import csr_array, hstack, vstack
 from torch import Tensor
 
 from pmtl_lightning.config import Ngram
-from pmtl_lightning.model.ngram import NgramScorer, known_shares, leaf_margins
+from pmtl_lightning.model.ngram import leaf_margins, save
 from pmtl_lightning.model.scorer import Scores
-from pmtl_lightning.networks.ngrams import count_ngrams, weigh
+from pmtl_lightning.networks.ngrams import count_ngrams, known_shares, weigh
 from pmtl_lightning.networks.score_fusion import branches
 from pmtl_lightning.networks.sparse_linear import SparseLinear
 from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.pipeline.model_folder import store_model
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.scores import record_scores
 from pmtl_lightning.threads import in_threads
 from pmtl_lightning.training.folds import FITS, FULL, best_scale, unseen_scores
-from pmtl_lightning.training.svm import WeightsByFit, fit_centroids, fit_svms
+from pmtl_lightning.training.svm import NO_LABEL, WeightsByFit, fit_centroids, fit_svms
 
 FEWEST_BITS, MOST_BITS = 14, 22
 TEXTS_AT_ONCE = 4096
@@ -29,10 +31,10 @@ MOST_USUAL_SHARE = 0.4
 
 
 def build(context: Context) -> Record:
-    return context.solve(lambda alone: alone.store(_solve(alone).save(alone.folder)))
+    return context.solve(lambda alone: store_model(alone, _solve(alone)))
 
 
-def _solve(context: Context) -> NgramScorer:
+def _solve(context: Context) -> dict[str, Any]:
     context.require(context.spans)
     settings = cast(Ngram, context.step.settings)
     rows, leaves, parents = context.prepared.rows, context.taxonomy.leaves, branches(context.taxonomy)[0]
@@ -44,27 +46,33 @@ def _solve(context: Context) -> NgramScorer:
 
     starts = range(0, len(texts), TEXTS_AT_ONCE)
     counts = vstack(
-        list(in_threads(lambda start: count_ngrams(texts[start : start + TEXTS_AT_ONCE], bits), starts, chunk=1)), "csr"
+        list(
+            in_threads(
+                lambda start: count_ngrams(texts[start : start + TEXTS_AT_ONCE], bits),
+                starts,
+                chunk=1,
+            )
+        ),
+        "csr",
     )
 
-    def of_taught(matrix: csr_array) -> csr_array:
-        return matrix if len(taught) == len(texts) else matrix[taught]  # a copy may be gigabytes
-
     frequency = np.zeros(1 << bits, int)
-    np.add.at(frequency, of_taught(counts).indices, 1)
+    np.add.at(frequency, counts.indices, 1)  # `bincount` would copy gigabytes
+    np.subtract.at(frequency, counts[np.setdiff1d(np.arange(len(texts)), taught)].indices, 1)
     # An n-gram that training never met shrinks the others as a held-out row's own do, or the model would be surer than
     # its unseen scores. It has no weights, so the sign is free to mark it.
     idf = np.sqrt(np.log((1 + len(taught)) / (1 + frequency.clip(min=1))) + 1).astype(np.float32)
     idf[frequency == 0] *= -1
     if settings.view == "words":
         idf[len(idf) // 2 :] = 0
-    omitted_by = np.concatenate([context.fits, np.full(len(leaves), FITS)])[taught]
-    usual_share = 0.0 if settings.view == "words" else _usual_share(counts[taught[omitted_by == 0]], frequency)
+    omitted_by = np.concatenate([context.fits, np.full(len(leaves), FITS)])
+    usual_share = 0.0 if settings.view == "words" else _usual_share(counts[taught[omitted_by[taught] == 0]], frequency)
     features = weigh(counts, idf)
     features.eliminate_zeros()
 
-    spans = np.array([*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))])
-    weights = _fit(of_taught(features), spans, omitted_by, parents.numpy(), settings, context.step.name)
+    spans = np.full((len(texts), 2), NO_LABEL)
+    spans[taught] = [*context.spans.values(), *((leaf, leaf + 1) for leaf in range(len(leaves)))]
+    weights = _fit(features, spans, omitted_by, parents.numpy(), settings, context.step.name)
 
     unpacked: dict[int, SparseLinear] = {}
 
@@ -83,14 +91,16 @@ def _solve(context: Context) -> NgramScorer:
     def score(rows: Sequence[int]) -> Scores:
         return Scores((scale * unseen_scores(raw, rows, context.fits)).log_softmax(1), context.readable(rows))
 
-    context.report(score)
-    final = linear(FULL).weights
+    record_scores(context, score)
+    unpacked.clear()
+    final = weights(FULL)
     final.data *= np.float32(scale)
-    return NgramScorer(idf, final, parents, usual_share)
+    return save(context.folder, idf, final, usual_share)
 
 
 def _usual_share(held_out: csr_array, frequency: np.ndarray) -> float:
-    shares = known_shares(held_out, frequency - np.bincount(held_out.indices, minlength=len(frequency)))
+    elsewhere = frequency - np.bincount(held_out.indices, minlength=len(frequency))
+    shares = known_shares(held_out.data, held_out.indices, held_out.indptr, elsewhere)
     return round(min(float(np.quantile(shares, 0.01)), MOST_USUAL_SHARE), 4) if len(shares) else 0.0
 
 
@@ -108,8 +118,6 @@ def _fit(
         return centroids
     # In an uneven tree, a parent's leaves can lie on both sides of a deeper parent's. Inner rows are left out.
     exact = spans[:, 1] - spans[:, 0] == 1
-    of_parent = parents[spans[exact, :1]] + [0, 1]
-    svms = fit_svms(
-        features if exact.all() else features[exact], of_parent, fits[exact], int(parents.max()) + 1, settings, label
-    )
+    of_parent = np.where(exact[:, None], parents[spans[:, :1]] + [0, 1], NO_LABEL)
+    svms = fit_svms(features, of_parent, fits, int(parents.max()) + 1, settings, label)
     return lambda fit: hstack([centroids(fit) * SIBLING_WEIGHT, svms(fit)], "csr")

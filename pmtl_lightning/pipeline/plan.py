@@ -184,6 +184,10 @@ class Planner:
             settings["encoder"]["weights"] = weights.name
         return {"kind": step.settings.kind, "settings": settings, "inputs": inputs}
 
+    def builder(self, step: Step) -> str:
+        """The module of this package that builds the stage."""
+        return "extractor" if isinstance(step.settings, Extractor) else step.settings.kind
+
     def start(self, step: Step) -> Record | None:
         """The lender's stage of the same settings, if it learnt from the rows whose sides this run has kept."""
         kept = (self.folder.finished("prepare") or {}).get("kept", {})

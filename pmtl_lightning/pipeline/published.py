@@ -9,7 +9,7 @@ from typing import Any
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.files import read_json
 from pmtl_lightning.graph import Step
-from pmtl_lightning.model.folder import MODEL_FILE
+from pmtl_lightning.model.folder import MODEL_FILE, model_files
 from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.prepare import SUMMARY_FILE
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, Record
@@ -94,9 +94,8 @@ def _model(name: str, folder: Path) -> Any:
     import wandb
 
     model = wandb.Artifact(f"{name}-model", type="model")
-    for file in sorted(folder.rglob("*")):
-        if file.is_file() and file.suffix != ".ckpt":
-            model.add_file(str(file), file.relative_to(folder).as_posix())
+    for file in model_files(folder):
+        model.add_file(str(folder / file), file.as_posix())
     return model
 
 

@@ -12,8 +12,10 @@ from pmtl_lightning.model.manifest import Manifest
 from pmtl_lightning.model.remapping import Remapping
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.pipeline.model_folder import store_model
 from pmtl_lightning.pipeline.prepare import TARGETS_FILE
 from pmtl_lightning.pipeline.run_folder import Record
+from pmtl_lightning.pipeline.scores import record_alone, record_scores
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, unseen_alone
 
 
@@ -36,10 +38,10 @@ def build(context: Context) -> Record:
 
     for modality in context.step.reads:
         if (source / unseen_alone(modality)).exists():
-            context.report_alone(modality, *stored(source / unseen_alone(modality)), "")
-    context.report(*stored(source / UNSEEN_FILE), reads=manifest.reads)
+            record_alone(context, modality, *stored(source / unseen_alone(modality)), "")
+    record_scores(context, *stored(source / UNSEEN_FILE), reads=manifest.reads)
     weights = [file for file in model_files(source) if str(file) not in (MODEL_FILE, CALIBRATION_FILE, SEEN_FILE)]
     copy_files(source, weights, context.folder, link_or_copy)
-    return context.store(
-        manifest.scorer, remapping=manifest.remapping.then(remapping) if manifest.remapping else remapping
+    return store_model(
+        context, manifest.scorer, remapping=manifest.remapping.then(remapping) if manifest.remapping else remapping
     )

@@ -17,6 +17,7 @@ from pmtl_lightning.evaluation.cases import Case, figures_of
 from pmtl_lightning.evaluation.metrics import judge
 from pmtl_lightning.evaluation.report import Example, History, Report
 from pmtl_lightning.files import read_json
+from pmtl_lightning.model.batch import BATCH_ROWS
 from pmtl_lightning.model.calibration import Calibration, offer
 from pmtl_lightning.model.folder import CALIBRATION_FILE
 from pmtl_lightning.model.manifest import Manifest
@@ -24,8 +25,6 @@ from pmtl_lightning.pipeline.prepare import SUMMARY_FILE
 from pmtl_lightning.pipeline.run_folder import METRICS_FILE, RunFolder
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen
 from pmtl_lightning.threads import chunks
-
-BATCH_ROWS = 256
 
 
 def history_of(model: Path) -> History:
@@ -89,9 +88,7 @@ def report_of(run: RunFolder, target: str, origins: Sequence[Origin]) -> Report:
     cases = cases_of(folder, prepared.rows, places)
     return Report(
         f"{run.path.resolve().name} / {target}",
-        "test rows"
-        if tested
-        else "held-out rows, each scored by a fit that had not seen it. They helped to calibrate the model",
+        "test" if tested else "held-out",
         manifest,
         calibration,
         cases,

@@ -15,7 +15,7 @@ from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.launch import on_ranks
 from pmtl_lightning.pipeline.plan import Planner
 from pmtl_lightning.pipeline.published import publish, trial_run
-from pmtl_lightning.pipeline.run_folder import METRICS_FILE, REPORT_FILE
+from pmtl_lightning.pipeline.run_folder import CACHE_SETTINGS, METRICS_FILE, REPORT_FILE
 from pmtl_lightning.placement import Placement
 from pmtl_lightning.progress import say
 
@@ -79,8 +79,9 @@ def _start(asked: Job) -> tuple[Job, list[Step], list[str]]:
     with job.folder.lock(RUN_FILE):
         chosen = job.folder.choices().get("profile")
         if agrees := asked.config.profile != "auto" or chosen in (None, job.config.profile):
-            cache, named = job.config.machine.cache, {} if target is first else {"target": target.name}
-            job.folder.remember(profile=job.config.profile, cache=cache and str(cache), **named)
+            cache = job.config.machine.model_dump(mode="json", include=CACHE_SETTINGS)
+            named = {} if target is first else {"target": target.name}
+            job.folder.remember(profile=job.config.profile, **cache, **named)
     if not agrees:  # a job on another kind of machine chose in the meantime
         return _start(asked)
     if not chosen:

@@ -18,6 +18,7 @@ DONE_FILE = "done.json"
 CHECKPOINTS = "*.ckpt"
 METRICS_FILE = "metrics.json"
 REPORT_FILE = "report.html"
+CACHE_SETTINGS = {"cache", "cache_gb"}  # kept in run.json, since `update` takes no settings
 PARTIAL, REPLACED = UNFINISHED_SUFFIXES
 
 

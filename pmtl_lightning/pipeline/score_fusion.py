@@ -11,13 +11,15 @@ from torch import Tensor
 
 from pmtl_lightning.catalog import splits
 from pmtl_lightning.config import Fusion, Modality
+from pmtl_lightning.model.batch import BATCH_ROWS
 from pmtl_lightning.model.cascade import Gate, cascaded
 from pmtl_lightning.model.fusion import ScoreWeights, fuse_scores, patterns
 from pmtl_lightning.model.manifest import reads_of
 from pmtl_lightning.model.scorer import Scores
 from pmtl_lightning.model.weights import save_weights
-from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, gather_evidence
-from pmtl_lightning.pipeline.context import BATCH_ROWS, Context
+from pmtl_lightning.networks.score_fusion import ScoreFusion, branches, shortlist_of
+from pmtl_lightning.pipeline.context import Context
+from pmtl_lightning.pipeline.scores import record_alone, record_scores
 from pmtl_lightning.pipeline.unseen import UNSEEN_FILE, Unseen, stacked
 from pmtl_lightning.progress import say
 from pmtl_lightning.threads import chunks
@@ -36,8 +38,8 @@ def fit_scores(context: Context, members: dict[str, Any]) -> dict[str, Any]:
     gates = fits.gates(budget) if budget else []
     for modality in sorted(context.step.reads) if len(context.step.reads) > 1 else ():
         if any(own == {modality} for own in fits.reads):
-            context.report_alone(modality, partial(fits.score, gates, {modality}), fits.new_rows, "scores.")
-    context.report(partial(fits.score, gates, context.step.reads), fits.new_rows, "scores.")
+            record_alone(context, modality, partial(fits.score, gates, {modality}), fits.new_rows, "scores.")
+    record_scores(context, partial(fits.score, gates, context.step.reads), fits.new_rows, "scores.")
     final = ScoreWeights([fits.network(FULL, pattern) for pattern in range(len(fits.sets))], fits.log_sizes[FULL])
     save_weights(final, context.folder / WEIGHTS_FILE)
     shortcuts = {"gates": gates, "bf16": bool(budget)}
@@ -77,9 +79,9 @@ class _Fits:
 
         def part(fold: int, batch: np.ndarray) -> list[Tensor]:
             tops, log_sizes = [self.unseen[member].top(batch)[:2] for member in members], self.log_sizes[fold]
-            evidence = gather_evidence(tops, self.groups, log_sizes)
-            hits = evidence.candidates == torch.from_numpy(self.leaves[batch])[:, None]
-            return [evidence.features, hits, log_sizes[evidence.candidates] > 0, evidence.outside()]
+            shortlist = shortlist_of(tops, self.groups, log_sizes)
+            hits = shortlist.candidates == torch.from_numpy(self.leaves[batch])[:, None]
+            return [shortlist.features, hits, log_sizes[shortlist.candidates] > 0, shortlist.outside()]
 
         marks = torch.zeros(0, 1, dtype=torch.bool)
         nothing = [torch.zeros(0, 1, 3 * len(members) + 1), marks, marks, torch.zeros(0)]
@@ -126,7 +128,7 @@ class _Fits:
             whole, targets = self.fused(self.sets[0], some), torch.from_numpy(self.leaves[some])
             return [verdicts(own, whole, targets) for own in (*(self.fused(own, some) for own in tiers), whole)]
 
-        sample = sorted(rows.tolist(), key=self.context.fits.__getitem__)[:GATE_ROWS]
+        sample = self.context.sample(rows.tolist(), GATE_ROWS)
         found = stacked(map(part, chunks(sample, BATCH_ROWS)), len(sample))
         gates, going = choose_gates(tiers, found, budget), torch.ones(len(sample), dtype=torch.bool)
         for gate in gates:

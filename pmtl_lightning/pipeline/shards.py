@@ -43,6 +43,10 @@ class Features:
         return torch.from_numpy(features)
 
 
+def summed(parts: Sequence[Features], rows: Sequence[int] | np.ndarray) -> Tensor:
+    return torch.stack([part.read(rows) for part in parts]).sum(0)
+
+
 def write_shard(folder: Path, keys: np.ndarray, features: np.ndarray) -> None:
     records = np.empty(len(keys), [("key", np.uint64), ("features", np.float32, features.shape[1:])])
     records["key"], records["features"] = keys, features

@@ -47,7 +47,7 @@ class Unseen:
 
     @classmethod
     def joined(cls, shares: Sequence[Sequence[np.ndarray]]) -> Self:
-        """From each rank's `share_of`."""
+        """From each rank's `packed`."""
         if not (shares := [own for own in shares if own]):
             return cls(torch.zeros(0, dtype=torch.long), torch.zeros(0, 1, dtype=torch.int), torch.zeros(0, 1))
         rows, leaves, log_probs = (torch.from_numpy(np.concatenate(part)) for part in zip(*shares, strict=True))
@@ -55,7 +55,7 @@ class Unseen:
         return cls(rows[order], leaves[order], log_probs[order])
 
     @staticmethod
-    def share_of(batches: Iterable[tuple[Sequence[int], Scores]], most: int) -> list[np.ndarray]:
+    def packed(batches: Iterable[tuple[Sequence[int], Scores]], most: int) -> list[np.ndarray]:
         tops = ((torch.tensor(rows), scores.top()) for rows, scores in batches)
         parts = ([own[top.scored] for own in (rows, top.leaves.int(), top.log_probs)] for rows, top in tops)
         return [own.numpy() for own in stacked(parts, most)]

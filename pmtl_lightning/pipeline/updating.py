@@ -10,7 +10,7 @@ from pmtl_lightning.catalog.prepared import TAXONOMY_FILE, Prepared
 from pmtl_lightning.catalog.revision import Revision
 from pmtl_lightning.config import Extractor, Fusion, Level, Location
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import copy_files, digest, filling, link_or_copy, read_json, write_json
+from pmtl_lightning.files import copy_files, digest, filling, is_vacant, link_or_copy, read_json, write_json
 from pmtl_lightning.graph import SIDES, Step
 from pmtl_lightning.model.folder import RUN_FILE
 from pmtl_lightning.pipeline.building import build_stages
@@ -18,7 +18,7 @@ from pmtl_lightning.pipeline.job import Job
 from pmtl_lightning.pipeline.launch import on_ranks
 from pmtl_lightning.pipeline.plan import SOURCES_FILE, Planner, earlier_rows
 from pmtl_lightning.pipeline.prepare import SUMMARY_FILE, TARGETS_FILE, write_findings
-from pmtl_lightning.pipeline.run_folder import METRICS_FILE, REPORT_FILE, Record, RunFolder, run_of
+from pmtl_lightning.pipeline.run_folder import CACHE_SETTINGS, METRICS_FILE, REPORT_FILE, Record, RunFolder, run_of
 from pmtl_lightning.pipeline.start import start_record
 from pmtl_lightning.taxonomy import Node, Taxonomy, show
 
@@ -28,6 +28,15 @@ COMPARED = ("rows", "accuracy", "macro_f1")
 
 class _Planner(Planner):
     """Every stage starts from the old run's, whose record says what it was made of."""
+
+    def __init__(self, job: Job, adds_rows: bool) -> None:
+        super().__init__(job, thorough=False)
+        self.adds_rows = adds_rows
+
+    def builder(self, step: Step) -> str:
+        if not self.adds_rows:
+            return "remapped"
+        return "solved_chain" if isinstance(step.settings, Level) else super().builder(step)
 
     def start(self, step: Step) -> Record | None:
         return start_record(self.job.lenders[0], step.name)
@@ -44,7 +53,7 @@ def update(source: Path, out: Path, add: Location | None, mapping_file: Location
         raise InputError("Name what has changed: --add TABLE, --mapping FILE, or both.")
     old, target = run_of(source, "update")
     out = out.resolve()
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if not is_vacant(out):
         raise InputError(f"{out} exists already. An update replaces nothing, so name a new folder.")
     if out.is_relative_to(old.path):
         raise InputError(f"{out} is inside the old run. Name another folder.")
@@ -124,7 +133,8 @@ def _prepare(old: RunFolder, new: RunFolder, revision: Revision, targets: dict[s
 
 def _build(old: RunFolder, new: RunFolder, revision: Revision, steps: list[Step]) -> None:
     choices, target, data = old.choices(), steps[-1].name, revision.origins[0].data
-    new.remember(target=target, profile=choices["profile"], cache=choices["cache"])
+    machine = {key: choices[key] for key in CACHE_SETTINGS if key in choices}
+    new.remember(target=target, profile=choices["profile"], **machine)
     if not choices["cache"]:  # so that the next update needs neither the old run nor the old photos
         shards = old.cache.glob(f"{'features' if revision.table else '*'}-*/[!.]*.*")
         copy_files(old.cache, (shard.relative_to(old.cache) for shard in shards), new.cache, link_or_copy)
@@ -133,12 +143,12 @@ def _build(old: RunFolder, new: RunFolder, revision: Revision, steps: list[Step]
         "seed": (old.finished("prepare") or {})["seed"],
         "repeat": (old.finished(target) or {})["inputs"].get("repeat", 0),
         "profile": choices["profile"],
-        "machine": {"cache": choices["cache"]},
+        "machine": machine,
         "data": {"columns": data.columns, "root": data.root},
     }
     job = Job([layer], lenders=(old,), tables=tuple(revision.origins))
-    planner, builder = _Planner(job, thorough=False), "" if revision.table else "remapped"
-    on_ranks(job.config.machine, lambda ranks: build_stages(job, steps, ranks, planner, builder))
+    planner = _Planner(job, adds_rows=bool(revision.table))
+    on_ranks(job.config.machine, lambda ranks: build_stages(job, steps, ranks, planner))
 
 
 def _summary(old: RunFolder, new: RunFolder, revision: Revision, target: str, name: str) -> dict[str, Any]:

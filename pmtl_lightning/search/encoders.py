@@ -1,6 +1,5 @@
 """The networks of an index. They are stored in it, so that a query always meets the encoder that its gallery met."""
 
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -12,15 +11,17 @@ from torch.nn import functional as F
 
 from pmtl_lightning.config import Extractor, Image, ImageEncoder, Modality, Text, TextEncoder
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.files import copy_files, link_or_copy, read_json, write_json
+from pmtl_lightning.files import copy_files, filling, link_or_copy, read_json, write_json
 from pmtl_lightning.model import extractor
+from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.model.chain import ChainScorer
 from pmtl_lightning.model.extractor import ExtractorScorer
 from pmtl_lightning.model.folder import model_files
+from pmtl_lightning.model.loader import Loader
 from pmtl_lightning.model.model import Model
-from pmtl_lightning.model.scorer import Batch, Loader
 from pmtl_lightning.networks.encoder import has_bf16, loading, quiet_transformers
 from pmtl_lightning.networks.extractor import ExtractorNetwork
+from pmtl_lightning.networks.text_encoders import CHARACTERS_PER_TOKEN
 from pmtl_lightning.progress import say
 from pmtl_lightning.taxonomy import Taxonomy
 
@@ -55,15 +56,21 @@ class Encoders:
         made = cls(folder, "cpu")
         made.ensure(modality, encoder)
         source = made.source(modality)
-        if isinstance(source, ChainScorer):
-            if len(source.chain.levels[-1]) > 1:
-                raise InputError(
-                    "This model has a backbone for each parent, and no one space to search. Add --encoder."
-                )
-        elif _is_siglip(source):
-            # A model that came from another machine still searches by photo where its text tower cannot be had.
-            with suppress(*[InputError] * ("image" not in made.own)):
-                made._add_text_tower(source.network.encoder.settings.name)
+        if isinstance(source, ChainScorer) and len(source.chain.levels[-1]) > 1:
+            raise InputError("This model has a backbone for each parent, and no one space to search. Add --encoder.")
+
+    def ensure_text_tower(self) -> None:
+        """For a gallery of photos. A model from another machine still searches by photo where that cannot be had."""
+        if self.is_dual or not (isinstance(source := self.source("image"), ExtractorScorer) and _is_siglip(source)):
+            return
+        try:
+            with filling(self.folder / TOWER, last="") as draft:
+                _save_text_tower(source.network.encoder.settings.name, draft)
+            self.is_dual = True
+        except InputError as error:
+            if "image" in self.own:
+                raise
+            say(f"{error} For the best search by title, run this command again where it can be loaded.")
 
     def ensure(self, modality: Modality, name: str | None = None) -> None:
         if self.offers(modality) and not name:
@@ -79,18 +86,6 @@ class Encoders:
         with torch.random.fork_rng(devices=[]):
             self.own[modality] = ExtractorScorer(ExtractorNetwork(settings, leaves=1)).save(self.folder / modality)
         write_json(self.folder / DESCRIPTION_FILE, self.own)
-
-    def _add_text_tower(self, name: str) -> None:
-        from transformers import AutoTokenizer, SiglipTextModel
-
-        settings = TextEncoder(name=name)
-        with loading(settings), quiet_transformers():
-            tower, report = cast(Any, SiglipTextModel.from_pretrained(name, output_loading_info=True))
-            if report["missing_keys"]:
-                raise InputError(f"{name} lacks the weights of its text tower.")
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            tower.bfloat16().save_pretrained(self.folder / TOWER)  # most of it is a vocabulary of 256,000
-            tokenizer.save_pretrained(self.folder / TOWER)
 
     @cached_property
     def model(self) -> Model | None:
@@ -142,7 +137,7 @@ class Encoders:
         """SigLIP learnt from lower-case texts, padded to its full length and with no mask."""
         tower, tokenizer = self._text_tower
         length = tower.config.max_position_embeddings
-        texts = [title[: 32 * length].lower() for title in titles]
+        texts = [title[: CHARACTERS_PER_TOKEN * length].lower() for title in titles]
         tokens: Tensor = torch.tensor(
             tokenizer(texts, padding="max_length", truncation=True, max_length=length)["input_ids"]
         )
@@ -150,6 +145,19 @@ class Encoders:
             tower(input_ids=part.to(self.device)).pooler_output.float().cpu() for part in tokens.split(TEXTS_AT_ONCE)
         ]
         return F.normalize(torch.cat(parts)).numpy()
+
+
+def _save_text_tower(name: str, folder: Path) -> None:
+    from transformers import AutoTokenizer, SiglipTextModel
+
+    settings = TextEncoder(name=name)
+    with loading(settings), quiet_transformers():
+        tower, report = cast(Any, SiglipTextModel.from_pretrained(name, output_loading_info=True))
+        if report["missing_keys"]:
+            raise InputError(f"{name} lacks the weights of its text tower.")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tower.bfloat16().save_pretrained(folder)  # most of it is a vocabulary of 256,000
+        tokenizer.save_pretrained(folder)
 
 
 def _is_siglip(source: ExtractorScorer) -> bool:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmtl_lightning.catalog.images import CHECK_SIZE, as_jpeg
+from pmtl_lightning.catalog.inputs import Rows, read_rows
 from pmtl_lightning.catalog.products import Product, split_path, split_photos
-from pmtl_lightning.catalog.rows import Rows, read_rows
 from pmtl_lightning.config import Columns, Modality, Search
 from pmtl_lightning.errors import InputError, unknown_name
+from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.model.decoding import below
-from pmtl_lightning.model.scorer import Batch
 from pmtl_lightning.progress import Progress
 from pmtl_lightning.recipes import validate
 from pmtl_lightning.search.encoders import Encoders
@@ -107,7 +108,9 @@ class Index:
         by = by or (self.holds if id is not None else "image" if text is None else "text")
         self._check(by, settings)
         if id is not None:
-            return Answers([self._by_id(str(id), settings)], by, settings)
+            if (answer := self.answer_id(str(id), settings)).note:
+                raise InputError(f"{answer.note[0].upper()}{answer.note[1:]}.")
+            return Answers([answer], by, settings)
         if queries is not None:
             columns = columns or Columns(**self.manifest["columns"])
             reader = read_rows(queries, columns, labels=None, root=self.manifest["root"])
@@ -126,6 +129,14 @@ class Index:
         """Each holds only what it is searched by, and none is taken for a row of the gallery."""
         self._check(by, settings)
         return self._batch(Batch(products), by, settings, None)
+
+    def warm_up(self) -> None:
+        """Load the networks now, and not in the first query's time."""
+        settings, photo = Search(), as_jpeg(np.zeros((CHECK_SIZE, CHECK_SIZE, 3), np.uint8))
+        if self.holds == "image":
+            self.answer_products([Product(0, "", photos=(photo,))], "image", settings)
+        if self.holds == "text" or self.encoders.is_dual or "titles" in self.galleries:
+            self.answer_products([Product(0, "", "warm up")], "text", settings)
 
     def _check(self, by: Modality, settings: Search) -> None:
         self._span(settings)
@@ -174,9 +185,9 @@ class Index:
                 yield from (answer._replace(query=own) for answer, own in zip(answers, some, strict=True))
                 progress.advance(len(some))
 
-    def _by_id(self, wanted: str, settings: Search) -> Answer:
+    def answer_id(self, wanted: str, settings: Search) -> Answer:
         if (row := self.gallery.row_of.get(wanted)) is None:
-            raise InputError(f"The index has no product with the id '{wanted}'.")
+            return Answer(Product(0, wanted), [], note=f"the index has no product with the id '{wanted}'")
         title, category = (self.gallery.column(name, [row])[0] for name in ("title", "category"))
         guided = category and settings.paths != "none" and self.encoders.has_model
         (hits,) = self._ranked(self.vectors[[row]], [{tuple(category): 1.0}] if guided else None, settings)

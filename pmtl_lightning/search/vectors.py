@@ -62,8 +62,10 @@ class Vectors:
         """Make searchable the `VECTORS_FILE` in a folder. `before` is an earlier version of the same gallery."""
         vectors = np.load(folder / VECTORS_FILE, mmap_mode="r")
         if len(vectors) > EXACT_UP_TO:
-            alike = before and before.lists and 0.5 < len(vectors) / len(before.all) < 2
-            _write_lists(folder, vectors, before.lists.centroids if before and before.lists and alike else None)
+            centroids = before.lists.centroids if before and before.lists else None
+            # Against the size that they were fit at, since a gallery may grow a little at a time.
+            suit = centroids is not None and 0.5 < (_list_count(len(vectors)) / len(centroids)) ** 2 < 2
+            _write_lists(folder, vectors, centroids if suit else None)
         return cls(folder)
 
     def nearest(self, queries: np.ndarray, k: int, span: Span | None = None, effort: int = 1) -> Found:
@@ -140,12 +142,16 @@ class _Lists:
         return rows
 
 
+def _list_count(rows: int) -> int:
+    return round(4 * math.sqrt(rows))
+
+
 def _write_lists(folder: Path, vectors: np.ndarray, centroids: np.ndarray | None) -> None:
     import faiss
     from faiss.contrib.ivf_tools import add_preassigned
 
     rows, width = vectors.shape
-    count = round(4 * math.sqrt(rows))
+    count = _list_count(rows)
     sample = vectors[np.sort(np.random.default_rng(0).permutation(rows)[: SAMPLES_PER_LIST * count])]
     if centroids is None:
         say(f"Clustering {rows:,} vectors into {count:,} lists")

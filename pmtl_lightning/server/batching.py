@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-BATCH_ROWS = 256
+from pmtl_lightning.model.batch import BATCH_ROWS
+
 PATIENCE, MOST_PATIENCE = 0.5, 0.03  # a share of the last batch's time, and seconds
 
 

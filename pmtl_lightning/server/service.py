@@ -9,13 +9,12 @@ from pmtl_lightning.catalog.column_names import plain_name
 from pmtl_lightning.catalog.products import Product, cell_text, split_either
 from pmtl_lightning.config import Ask, Modality, Search
 from pmtl_lightning.errors import InputError, unknown_name
-from pmtl_lightning.model.answers import Answer
+from pmtl_lightning.model.answers import NO_PATH, Answer, named
+from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.model.model import Model
-from pmtl_lightning.model.scorer import Batch
 from pmtl_lightning.server.batching import Batcher
 from pmtl_lightning.server.guard import Metrics
 from pmtl_lightning.server.messages import Item, Query, Scope, Words
-from pmtl_lightning.taxonomy import Node, show
 
 if TYPE_CHECKING:
     from pmtl_lightning.search.index import Index
@@ -29,6 +28,8 @@ class Service:
         self.text_columns = [plain_name(name) for name in model.columns.text]
         # Compiled code and lazy imports load now, not in the first client's time.
         self.batcher.thread.submit(model.answer, Batch([Product(0, "", "warm up")]), Ask(min_precision=0.9)).result()
+        if index:
+            self.batcher.thread.submit(index.warm_up).result()
 
     def product(self, words: Words, *images: bytes | None) -> Product:
         others = {plain_name(name): text for name, text in words.text.items()} if isinstance(words, Item) else {}
@@ -49,21 +50,17 @@ class Service:
         )
         return [self._prediction(answer, ask) for answer in answers]
 
-    def _named(self, name: str, node: Node) -> dict[str, Any]:
-        taxonomy = self.model.taxonomy
-        return {name: show(node)} | ({f"{name}_id": taxonomy.id_of.get(node, "")} if taxonomy.ids else {})
-
     def _prediction(self, answer: Answer, ask: Ask) -> dict[str, Any]:
-        path, confidence = answer.paths[0] if answer.paths else ((), None)
-        message = {"id": answer.id, **self._named("category", path), "confidence": confidence, "note": answer.note}
+        taxonomy, (path, confidence) = self.model.taxonomy, answer.paths[0] if answer.paths else NO_PATH
+        message = {"id": answer.id, **named("category", path, taxonomy), "confidence": confidence, "note": answer.note}
         if confidence is not None:
             self.metrics.confidence.observe(confidence)
         if ask.min_precision:
-            message |= self._named("safe_category", answer.safe)
+            message |= named("safe_category", answer.safe, taxonomy)
         if answer.shortfall:
             message["shortfall"] = answer.shortfall
         if ask.top_k > 1:
-            message["top"] = [self._named("category", own) | {"confidence": chance} for own, chance in answer.paths]
+            message["top"] = [named("category", own, taxonomy) | {"confidence": chance} for own, chance in answer.paths]
         return message
 
     async def search(self, queries: Sequence[Query], scope: Scope) -> list[dict[str, Any]]:
@@ -75,11 +72,7 @@ class Service:
     def _found(self, settings: Search, queries: list[Query]) -> list[dict[str, Any]]:
         index = self.index
         assert index
-        answers = {
-            place: next(iter(index.answer(id=own.id, k=settings.k, under=settings.under).stream))
-            for place, own in enumerate(queries)
-            if own.id is not None
-        }
+        answers = {place: index.answer_id(own.id, settings) for place, own in enumerate(queries) if own.id is not None}
         products: dict[Modality, dict[int, Product]] = {"text": {}, "image": {}}
         for place, own in enumerate(queries):
             if own.text is not None:

@@ -33,7 +33,7 @@ class _Tally:
     seconds: float = 0.0
 
 
-class Journal(Callback):
+class Logbook(Callback):
     """Counts steps, scores the held-out rows after each epoch, and keeps the checkpoints from which a run resumes."""
 
     def __init__(
@@ -64,15 +64,19 @@ class Journal(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         module, schedule = self.module, self.module.schedule
         module.steps_done += 1
+        epoch, last = schedule.epochs_done(module.steps_done), module.steps_done == schedule.steps
+        ends_epoch = last or epoch > schedule.epochs_done(module.steps_done - 1)
+        makes_point = module.steps_done % math.ceil(schedule.steps / POINTS_IN_A_CURVE) == 0
+        if makes_point or ends_epoch:
+            outputs["loss"].item()  # the wait for a GPU belongs to these steps' time
         for tally in self.tallies.values():
             tally.loss += outputs["loss"].detach()
             tally.steps += 1
             tally.seconds += time.monotonic() - self.ticked
         self.progress.advance()
-        if module.steps_done % math.ceil(schedule.steps / POINTS_IN_A_CURVE) == 0:
+        if makes_point:
             self.tracker.log(self._point("steps") | {"lr": trainer.optimizers[0].param_groups[0]["lr"]})
-        epoch, last = schedule.epochs_done(module.steps_done), module.steps_done == schedule.steps
-        if last or epoch > schedule.epochs_done(module.steps_done - 1):
+        if ends_epoch:
             self._end_epoch(epoch)
         if self.ranks.first and (last or time.monotonic() - self.saved >= self.checkpoint_seconds):
             self._save(trainer.optimizers[0])

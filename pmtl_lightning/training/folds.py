@@ -27,9 +27,8 @@ def unseen_fits(folds: Sequence[int]) -> np.ndarray:
 def unseen_scores(score: ScoreByFit, rows: Sequence[int], fits: np.ndarray) -> Tensor:
     """Each row's scores under `fits[row]`."""
     picks = np.array(rows)
-    order = np.argsort(fits[picks], kind="stable")
     parts = [score(int(fit), picks[fits[picks] == fit]) for fit in np.unique(fits[picks])]
-    return torch.cat(parts)[np.argsort(order)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)[np.argsort(np.argsort(fits[picks], kind="stable"))]
 
 
 def known_to_their_fits(targets: dict[int, int], fits: np.ndarray) -> list[int]:

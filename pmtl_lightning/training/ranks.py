@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from pmtl_lightning.config import Machine
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.placement import Placement
+from pmtl_lightning.networks.encoder import has_bf16
+from pmtl_lightning.placement import Placement, has_gpu
+from pmtl_lightning.progress import say
 from pmtl_lightning.threads import chunks
 from pmtl_lightning.training.alarm import Alarm, Report, print_failure
 from pmtl_lightning.training.batches import share_of
@@ -71,12 +73,20 @@ class Ranks:
 
 def _device(machine: Machine, place: Placement) -> torch.device:
     if machine.accelerator == "cpu" or (machine.accelerator == "auto" and not torch.cuda.is_available()):
+        if machine.accelerator == "auto" and has_gpu():
+            say(f"Using the CPU: this node has a GPU, and torch {torch.__version__} cannot use it. Check the driver.")
         return torch.device("cpu")
     count = torch.cuda.device_count()
     index = 0 if place.by_srun and count == 1 else place.local_rank  # --gpus-per-task shows a task only its own
     if index >= count:
         raise InputError(f"The job needs at least {index + 1} GPUs on this node, which has {count}.")
     return torch.device("cuda", index)
+
+
+def precision(machine: Machine, device: torch.device) -> Literal["32-true", "bf16-mixed"]:
+    if machine.precision != "auto":
+        return machine.precision
+    return "bf16-mixed" if has_bf16(device) else "32-true"
 
 
 def meeting_point(place: Placement) -> dict[str, str]:

@@ -12,6 +12,7 @@ from numba import njit
 from scipy.sparse import csc_array, csr_array
 
 from pmtl_lightning.config import Ngram
+from pmtl_lightning.networks.largest import best_columns
 from pmtl_lightning.networks.sparse_linear import SparseLinear
 from pmtl_lightning.progress import tracked
 from pmtl_lightning.threads import in_threads
@@ -19,6 +20,11 @@ from pmtl_lightning.training.folds import FITS
 
 WeightsByFit = Callable[[int], csr_array]
 
+assert FITS == 6, "`_solve` names a sum for each fit, and checks no bounds"
+
+NO_LABEL = (0, np.iinfo(np.int32).max)  # a span that teaches nothing. Leaving such rows out would copy the others
+# For all threads together. With few leaves, every row is in every leaf's problem.
+MOST_ENTRIES_COPIED = 250_000_000
 CENTROID_FEATURES = 300
 ROWS_AT_ONCE = 256
 # Positives should score 1 and negatives under this. Above 0, a row with little overlap needs no weights against it.
@@ -56,7 +62,10 @@ def fit_svms(
         )
         return columns, weights.astype(np.float16)  # all six fits of all leaves are held at once
 
-    columns, weights = zip(*tracked(in_threads(solve, range(leaves), chunk=4), label, leaves, "leaves"), strict=True)
+    largest = max(len(own) + len(others) for own, others in zip(positives, negatives, strict=True))
+    threads = int(MOST_ENTRIES_COPIED / max(1, largest * features.nnz / len(spans)))
+    solved = in_threads(solve, range(leaves), chunk=4, most=max(2, threads))
+    columns, weights = zip(*tracked(solved, label, leaves, "leaves"), strict=True)
     return lambda fit: _as_matrix(columns, [part[:, fit] for part in weights], features.shape[1])
 
 
@@ -98,14 +107,12 @@ def _centroids(features: csr_array, positives: Sequence[np.ndarray]) -> csr_arra
 
 def _rivals(features: csr_array, centroids: csr_array, count: int, label: str) -> np.ndarray:
     """For each row, the leaves whose centroids are nearest."""
-
     cosines = SparseLinear(centroids)
-
     rivals = np.empty((features.shape[0], count), np.int32)
 
     def fill(start: int) -> None:
         rows = slice(start, start + ROWS_AT_ONCE)
-        rivals[rows] = torch.from_numpy(cosines(features[rows])).topk(count).indices
+        rivals[rows] = best_columns(torch.from_numpy(cosines(features[rows])), count)
 
     starts = range(0, features.shape[0], ROWS_AT_ONCE)
     list(tracked(in_threads(fill, starts, chunk=1), f"{label}, rivals", len(starts), "batches"))

@@ -2,9 +2,7 @@
 
 import logging
 import warnings
-from typing import Literal
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -12,21 +10,14 @@ from torch.utils.data import DataLoader
 
 from pmtl_lightning.config import Machine
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.networks.encoder import has_bf16
 from pmtl_lightning.progress import say
 from pmtl_lightning.training.batches import Batches, Fetch
-from pmtl_lightning.training.callbacks import Journal, KeepSigterm
+from pmtl_lightning.training.callbacks import KeepSigterm, Logbook
 from pmtl_lightning.training.episodes import Episodes
 from pmtl_lightning.training.module import StageModule
-from pmtl_lightning.training.ranks import Ranks
+from pmtl_lightning.training.ranks import Ranks, precision
 
 GPU_LOADER_WORKERS = 2
-
-
-def precision(machine: Machine, device: torch.device) -> Literal["32-true", "bf16-mixed"]:
-    if machine.precision != "auto":
-        return machine.precision
-    return "bf16-mixed" if has_bf16(device) else "32-true"
 
 
 class _Joined(LightningEnvironment):
@@ -53,9 +44,9 @@ class _Joined(LightningEnvironment):
         """The base class removes WORLD_SIZE from the environment."""
 
 
-def fit(journal: Journal, fetch: Fetch, machine: Machine) -> None:
-    """Train the journal's module to the end of its schedule, from where its checkpoint left it."""
-    name, module, ranks, schedule = journal.name, journal.module, journal.ranks, journal.module.schedule
+def fit(logbook: Logbook, fetch: Fetch, machine: Machine) -> None:
+    """Train the logbook's module to the end of its schedule, from where its checkpoint left it."""
+    name, module, ranks, schedule = logbook.name, logbook.module, logbook.ranks, logbook.module.schedule
     if schedule.batch_size < 2 * ranks.size and not isinstance(schedule, Episodes):
         raise InputError(
             f"{name}: BatchNorm needs 2 rows on each of the {ranks.size} devices, and batch_size, which counts all "
@@ -63,11 +54,11 @@ def fit(journal: Journal, fetch: Fetch, machine: Machine) -> None:
         )
     say(f"{name}: {schedule.rows:,} rows, on {ranks.size} x {ranks.device.type} in {precision(machine, ranks.device)}")
     if module.steps_done < schedule.steps:
-        _train(module, fetch, journal, machine, ranks)
+        _train(module, fetch, logbook, machine, ranks)
     module.to(ranks.device).eval()  # Lightning leaves a module on the CPU
 
 
-def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine, ranks: Ranks) -> None:
+def _train(module: StageModule, fetch: Fetch, logbook: Logbook, machine: Machine, ranks: Ranks) -> None:
     schedule = module.schedule
     on_gpu = ranks.device.type == "cuda"
     loader = DataLoader(
@@ -81,7 +72,7 @@ def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine
     ddp = DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=module.has_idle_weights)
     for logger in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(logger).setLevel(logging.WARNING)
-    with warnings.catch_warnings(), journal.progress:
+    with warnings.catch_warnings(), logbook.progress:
         # Lightning's advice on workers, idle devices and frozen modules is for those who build the Trainer.
         warnings.filterwarnings("ignore", module="lightning")
         trainer = Trainer(
@@ -92,8 +83,8 @@ def _train(module: StageModule, fetch: Fetch, journal: Journal, machine: Machine
             plugins=[_Joined(ranks)],
             precision=precision(machine, ranks.device),
             max_epochs=1,  # the loader holds every remaining step
-            callbacks=[KeepSigterm(), journal],
-            default_root_dir=journal.checkpoints.newer.parent,
+            callbacks=[KeepSigterm(), logbook],
+            default_root_dir=logbook.checkpoints.newer.parent,
             use_distributed_sampler=False,
             logger=False,
             enable_checkpointing=False,

@@ -16,7 +16,7 @@ from pmtl_lightning.catalog.products import Product
 from pmtl_lightning.catalog.text import text_key
 from pmtl_lightning.config import Modality
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.model.scorer import MALFORMED_NOTE, Batch
+from pmtl_lightning.model.batch import MALFORMED_NOTE, Batch
 from pmtl_lightning.pipeline.shards import Features, write_shard
 from pmtl_lightning.progress import Progress, tracked
 from pmtl_lightning.search.encoders import Encoders
@@ -82,10 +82,11 @@ class GalleryBuilder:
         self.folder.mkdir()
         with (self.folder / THUMBNAILS_FILE).open("wb") as file:
             for number, (product, key, thumbnail, why) in enumerate(tracked(looked, "Reading the table")):
-                if product.id and (first := lines.setdefault(product.id, product.line)) != product.line:
+                if product.id and (first := lines.get(product.id)):
                     raise InputError(
                         f"Lines {first} and {product.line} have the id '{product.id}'. Give each row its own."
                     )
+                lines[product.id] = product.line
                 if not (key and product.id):
                     self.left_out.append((product.line, product.id, "no id" if key else why))
                 elif self.only is None or product.id in self.only:
@@ -136,7 +137,7 @@ class GalleryBuilder:
                     raise InputError("The table or a photo changed while it was indexed. Run the command again.")
                 held[self.modality] += [(item.key, vector) for item, vector in zip(own, vectors, strict=True)]
                 if self.encoders.model and any(item.predicted for item in own):
-                    scores = self.encoders.model.scorer(batch)
+                    scores = self.encoders.model.score(batch)
                     leaves = scores.log_probs.argmax(1).where(scores.scored, -1)[:, None].numpy()
                     held["leaves"] += [(item.content, leaf) for item, leaf in zip(own, leaves, strict=True)]
                 self.embedded += len(own)
