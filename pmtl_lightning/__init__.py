@@ -191,11 +191,12 @@ def export(model: StrPath, out: StrPath, *, onnx: bool = False, trusted: Rows | 
 def serve(model: StrPath, *, index: StrPath | None = None, **settings: Any) -> None:
     """Answer HTTP requests until a signal comes. `settings` are `host`, `port` and `queue`."""
     from pmtl_lightning.config import Serving
+    from pmtl_lightning.garbage import seldom_collected
     from pmtl_lightning.recipes import validate
     from pmtl_lightning.server.listening import listen, server_on
 
     serving = validate(Serving, settings)
-    with listen(serving) as socket:  # a port that is taken is refused before the model loads
+    with listen(serving) as socket, seldom_collected():  # a port that is taken is refused before the model loads
         server_on(socket, load(model), open_index(index) if index else None, serving).run([socket])
 
 

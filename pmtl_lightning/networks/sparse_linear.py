@@ -5,8 +5,8 @@ from numba import float32, njit
 from scipy.sparse import csr_array
 
 # A common n-gram has weights for many leaves, and is most of the work. Past this share of them, a dense row is quicker.
-DENSE_SHARE = 1 / 12
-TILE = 128  # leaves. The dense rows of one tile, in 16 bits, stay in the processor's cache for a whole batch
+DENSE_SHARE = 1 / 8
+TILE = 256  # leaves. The dense rows of one tile, in 16 bits, stay in the processor's cache for a whole batch
 STEPS = np.iinfo(np.int16).max
 
 
@@ -73,12 +73,11 @@ def _add_dense(factors: np.ndarray, rows: np.ndarray, ends: np.ndarray, dense: n
         for row in range(len(ends) - 1):
             sums[:] = 0
             for at in range(ends[row], ends[row + 1], 4):
-                a, b, c, d = tile[rows[at]], tile[rows[at + 1]], tile[rows[at + 2]], tile[rows[at + 3]]
+                a, b, c, d = rows[at], rows[at + 1], rows[at + 2], rows[at + 3]
                 p, q, r, s = factors[at], factors[at + 1], factors[at + 2], factors[at + 3]
-                for leaf in range(len(sums)):
-                    sums[leaf] += (
-                        p * float32(a[leaf]) + q * float32(b[leaf]) + r * float32(c[leaf]) + s * float32(d[leaf])
-                    )
+                for leaf in range(TILE):
+                    half = sums[leaf] + p * float32(tile[a, leaf]) + q * float32(tile[b, leaf])
+                    sums[leaf] = half + r * float32(tile[c, leaf]) + s * float32(tile[d, leaf])
             own = result[row, number * TILE : (number + 1) * TILE]
             for leaf in range(len(own)):
                 own[leaf] += sums[leaf]

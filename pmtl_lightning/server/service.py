@@ -38,7 +38,9 @@ class Service:
                 raise unknown_name("text column", name, self.text_columns)
             raise InputError(f"The model was trained with no further text column, such as '{name}'.")
         details = tuple(map(cell_text, [*map(others.get, self.text_columns), words.description]))
-        parent = tuple(takewhile(bool, split_either(words.parent or "", self.model.columns.separator)))
+        parent = (
+            tuple(takewhile(bool, split_either(words.parent, self.model.columns.separator))) if words.parent else ()
+        )
         return Product(0, words.id or "", cell_text(words.title), details, tuple(filter(None, images)), parent=parent)
 
     async def predict(self, products: Sequence[Product], asked: Ask) -> list[dict[str, Any]]:
