@@ -74,6 +74,12 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="how often test_resume.py kills each of its pipelines")
 
 
+def pytest_configure(config):
+    # The other tests start more ranks than a machine may have GPUs, and expect tensors on the CPU.
+    if "gpu" not in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, and `-m gpu`")

@@ -5,6 +5,9 @@ import torch
 from catalogs import BOTH_BRANCHES, command
 
 from pmtl_lightning import evaluate, load, run
+from pmtl_lightning.config import ImageEncoder, TextEncoder
+from pmtl_lightning.networks.image_encoders import PooledEncoder
+from pmtl_lightning.networks.text_encoders import SentenceEncoder
 from pmtl_lightning.training.level import LevelModule
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +26,18 @@ def test_training_is_in_mixed_precision_and_its_model_answers_alike_on_a_cpu(sho
     assert result.metrics["level3"]["held-out"]["leaf_accuracy"] > 0.9
     on_gpu, on_cpu = (load(result, device).predict(shop) for device in ("cuda", "cpu"))
     assert (on_gpu["confidence"] - on_cpu["confidence"]).abs().max() < 0.001
+
+
+def test_convolutions_give_the_cpus_features():
+    torch.manual_seed(0)
+    photos = torch.randint(256, (64, 64, 64, 3), dtype=torch.uint8)
+    titles = [f"item {number} of the shop, in size {number % 7}" for number in range(64)]
+    for encoder, rows in (
+        (PooledEncoder(ImageEncoder(name="resnet18", pretrained=False, size=64)), photos),
+        (SentenceEncoder(TextEncoder(name="textcnn", pretrained=False)), titles),
+    ):
+        on_cpu, on_gpu = (encoder.eval().to(device).embed(rows) for device in ("cpu", "cuda"))
+        assert (on_gpu - on_cpu).abs().max() < 2e-5 * on_cpu.abs().max()
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -2,6 +2,7 @@
 
 import resource
 
+import faiss
 import numpy as np
 import pytest
 from sklearn.metrics import ndcg_score
@@ -71,6 +72,8 @@ def test_ndcg_agrees_with_scikit_learn(seed):
 @pytest.mark.parametrize(("k", "span"), [(10, (0, 5000)), (10, (700, 704)), (3000, (0, 5000))])
 def test_a_gpu_finds_the_cpus_hits(k, span, tmp_path):
     gallery, queries = stored(tmp_path, 5000), clustered(64, seed=1)
+    if not hasattr(faiss, "StandardGpuResources"):
+        pytest.skip("needs FAISS's GPU build")
     assert vectors._gpu() is not None
     on_gpu, gallery.gpu = gallery.nearest(queries, k, span), None
     on_cpu = gallery.nearest(queries, k, span)

@@ -1,7 +1,6 @@
 """A trained model, and the one way to predict with it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from os import PathLike
@@ -90,10 +89,7 @@ class Model:
         return reader
 
     def score(self, batch: Batch, member: str = "") -> Scores:
-        # TF32 convolutions would let a confidence move by more than 0.001 with its batch.
-        on_gpu = self.device.type == "cuda" and self.has_networks
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else nullcontext():
-            scores = self.members[member](batch)
+        scores = self.members[member](batch)
         return Scores(remapping(scores.log_probs), scores.scored) if (remapping := self.manifest.remapping) else scores
 
     def each_batch(

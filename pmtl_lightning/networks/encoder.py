@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,13 @@ class Encoder(nn.Module):
 def filled(rows: torch.Tensor, count: int) -> torch.Tensor:
     """With copies of the last row, up to `count`."""
     return rows[torch.arange(count).clamp(max=len(rows) - 1)]
+
+
+def without_tf32(inputs: torch.Tensor) -> AbstractContextManager[object]:
+    """Outside training. A GPU's TF32 convolutions let a confidence or a likeness move by 0.001 with the batch."""
+    if not inputs.is_cuda or torch.is_grad_enabled():
+        return nullcontext()
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 def has_bf16(device: torch.device) -> bool:

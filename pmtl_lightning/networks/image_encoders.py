@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pmtl_lightning.config import ImageEncoder
 from pmtl_lightning.errors import InputError, first_line, unknown_name
 from pmtl_lightning.files import write_json
-from pmtl_lightning.networks.encoder import Encoder, filled, hub_source, load_transformer, loading
+from pmtl_lightning.networks.encoder import Encoder, filled, hub_source, load_transformer, loading, without_tf32
 
 TORCHVISION = "torchvision/"
 CONV4_SIZE = 84
@@ -58,7 +58,8 @@ class PooledEncoder(Encoder):
 
     def forward(self, images: Tensor) -> Tensor:
         normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        output = self.network(normalised, **self.options)
+        with without_tf32(images):
+            output = self.network(normalised, **self.options)
         if self.is_transformer:
             pooled = output.get("pooler_output")
             output = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)

@@ -11,7 +11,15 @@ from torch.nn import functional as F
 
 from pmtl_lightning.config import TextEncoder
 from pmtl_lightning.errors import InputError
-from pmtl_lightning.networks.encoder import Encoder, filled, hub_source, load_transformer, loading, quiet_transformers
+from pmtl_lightning.networks.encoder import (
+    Encoder,
+    filled,
+    hub_source,
+    load_transformer,
+    loading,
+    quiet_transformers,
+    without_tf32,
+)
 
 PADDING = -1
 TEXTS_AT_ONCE = 64
@@ -83,7 +91,8 @@ class SentenceEncoder(Encoder):
     def forward(self, tokens: Tensor) -> Tensor:
         mask = tokens != PADDING
         if not self.is_transformer:
-            return self.network(tokens.clamp(min=0), mask).float()
+            with without_tf32(tokens):
+                return self.network(tokens.clamp(min=0), mask).float()
         tokens = tokens.where(mask, self.tokenizer.pad_token_id or 0)
         states = self.network(input_ids=tokens, attention_mask=mask.long()).last_hidden_state.float()
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
