@@ -1,5 +1,7 @@
 """A level chain's speed against the bare network's, on a GPU if there is one. It needs no data and no network.
 
+A GPU also times the default recipe, on photos alone.
+
 Usage: python benchmarks/training.py OUT [SIZE [ROWS [BATCH_SIZE]]]
 """
 
@@ -12,11 +14,13 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from transformers import SiglipVisionConfig
 
 import pmtl_lightning
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.config import Machine
-from pmtl_lightning.files import read_json
+from pmtl_lightning.files import read_json, write_json
+from pmtl_lightning.model.model import Model
 from pmtl_lightning.training.ranks import precision
 
 ENCODER, EPOCHS, LEAVES = "resnet18.tv_in1k", 2, 200
@@ -58,6 +62,22 @@ def bare_rate(device: torch.device, size: int, batch_size: int, steps: int) -> f
     return steps * batch_size / seconds_of(steps)
 
 
+def predicted_rate(model: Model, table: Path) -> float:
+    started = time.perf_counter()
+    return len(model.predict(table)) / (time.perf_counter() - started)
+
+
+def time_the_default(out: Path, table: Path) -> None:
+    """With an untrained encoder of SigLIP 2's shape."""
+    SiglipVisionConfig().save_pretrained(out / "siglip")
+    write_json(out / "siglip" / "preprocessor_config.json", {"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+    settings = {"stages.fe-image.encoder": {"weights": str(out / "siglip"), "pretrained": False}}
+    started = time.perf_counter()
+    result = pmtl_lightning.run(data=table, out=out / "default", settings=settings)
+    seconds, rate = time.perf_counter() - started, predicted_rate(pmtl_lightning.load(result), table)
+    print(f"The default on photos: {seconds:.0f} s to run, and {rate:,.0f} rows/s to predict")
+
+
 def main(out: Path, *given: int) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     size, rows, batch_size = (*given, *((224, 40_000, 256) if device.type == "cuda" else (128, 1200, 32))[len(given) :])
@@ -76,8 +96,9 @@ def main(out: Path, *given: int) -> None:
             f"{level}: {rates[-1]:,.0f} rows/s, {rates[-1] / bare:.0%} of that; {cached:.1f} s to cache its ancestors"
         )
     print(f"An epoch of level3 takes {rates[0] / rates[2]:.2f} times one of level1")
-    model, started = pmtl_lightning.load(result), time.perf_counter()
-    print(f"predict, three levels: {len(model.predict(table)) / (time.perf_counter() - started):,.0f} rows/s")
+    print(f"predict, three levels: {predicted_rate(pmtl_lightning.load(result), table):,.0f} rows/s")
+    if device.type == "cuda":
+        time_the_default(out, table)
 
 
 if __name__ == "__main__":
