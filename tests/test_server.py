@@ -9,14 +9,15 @@ from pathlib import Path
 import httpx
 import pytest
 import schemathesis
-from catalogs import SCRIPT, write_catalog
+from catalogs import SCRIPT, read_csv, write_catalog
 from hypothesis import HealthCheck, given, settings
 
 from pmtl_lightning import InputError, index, load, open_index, run, serve
-from pmtl_lightning.config import Serving
+from pmtl_lightning.config import Ask, Serving
 from pmtl_lightning.server.batching import Batcher
 from pmtl_lightning.server.guard import MOST_BODY_BYTES
 from pmtl_lightning.server.listening import listen, server_on
+from pmtl_lightning.threads import chunks
 
 
 @contextmanager
@@ -149,9 +150,23 @@ def test_requests_that_wait_share_a_batch_and_a_full_queue_is_refused_at_once(fu
         assert "--index" in client.post("/search", json={"text": "a"}).json()["detail"]
 
 
+def test_a_linear_model_shares_large_batches_among_cores_and_each_client_gets_its_own_answers(shop):
+    linear = load(run(data=shop, recipe="fast", configs="tiny"))
+    titles = [row["title"] for row in read_csv(shop)]
+    rows = [{"id": str(number), "title": titles[number % len(titles)]} for number in range(900)]
+    expected = linear.predict(rows)
+    together = linear.answer_together(list(linear.read(rows, labels=False)), Ask())
+    assert [answer.id for answer in together] == list(expected["id"])
+    with served(linear) as client, ThreadPoolExecutor(6) as pool:
+        replies = pool.map(lambda some: client.post("/predict/batch", json={"items": some}), chunks(rows, 150))
+        answers = [answer for reply in replies for answer in reply.json()["answers"]]
+    assert [answer["category"] for answer in answers] == list(expected["category"])
+    assert [answer["confidence"] for answer in answers] == pytest.approx(list(expected["confidence"]), abs=1e-5)
+
+
 def test_one_jobs_fault_does_not_fail_those_in_its_batch():
     async def three():
-        batcher = Batcher(10, lambda rows: None)
+        batcher = Batcher(10, 10, lambda rows: None)
         jobs = [batcher.submit("", lambda rows: [6 // row for row in rows], own) for own in ([1, 2], [0], [3])]
         return await asyncio.gather(*jobs, return_exceptions=True)
 

@@ -1,6 +1,6 @@
 """A trained model, and the one way to predict with it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from os import PathLike
@@ -26,7 +26,7 @@ from pmtl_lightning.networks.masking import inside
 from pmtl_lightning.progress import Progress, say
 from pmtl_lightning.recipes import validate
 from pmtl_lightning.taxonomy import Node
-from pmtl_lightning.threads import in_threads
+from pmtl_lightning.threads import chunks, in_threads
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,6 +60,7 @@ class Model:
         with torch.random.fork_rng(devices=[]):  # building a network draws numbers, which are the caller's
             self.scorer = (loader := Loader(self.folder, manifest.trained, self.device, exact)).load(manifest.scorer)
         self.members, self.has_networks = loader.loaded, manifest.scorer["kind"] != "ngram"
+        self.batch_rows = BATCH_ROWS if self.has_networks else LINEAR_BATCH_ROWS
         self.readers = [member for member in self.members.values() if isinstance(member, Reader)]
 
     def predict(
@@ -99,10 +100,7 @@ class Model:
         if spread is map and not self.has_networks:  # a network uses every core by itself
             spread = partial(in_threads, chunk=1, most=LINEAR_THREADS)
         with Progress(label) as progress, seldom_collected():
-            for results in spread(
-                lambda some: work(Batch(some)),
-                _batches(products, BATCH_ROWS if self.has_networks else LINEAR_BATCH_ROWS),
-            ):
+            for results in spread(lambda some: work(Batch(some)), _batches(products, self.batch_rows)):
                 yield from results
                 progress.advance(len(results))
 
@@ -135,6 +133,13 @@ class Model:
                 told.add(answer.shortfall)
                 say(f"{answer.shortfall}, so no new node is safe for such rows. Ask for less, or add --trusted TABLE.")
             yield answer
+
+    def answer_together(self, products: Sequence[Product], ask: Ask) -> list[Answer]:
+        """One batch, with no progress shown. A linear model shares a large one among the cores."""
+        if self.has_networks or len(products) <= BATCH_ROWS:
+            return self.answer(Batch(products), ask)
+        parts = in_threads(lambda some: self.answer(Batch(some), ask), chunks(products, BATCH_ROWS), chunk=1)
+        return [answer for part in parts for answer in part]
 
     def _parent(self, named: Node) -> tuple[Node, str]:
         """The deepest node of the tree on that path, and a note if the path leaves the tree."""

@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from pmtl_lightning.model.batch import BATCH_ROWS
-
 PATIENCE, MOST_PATIENCE = 0.5, 0.03  # a share of the last batch's time, and seconds
 
 
@@ -27,8 +25,8 @@ class _Job:
 class Batcher:
     """A batch is what arrived while the last one ran, or just after. Single rows in turn never wait for company."""
 
-    def __init__(self, most_waiting: int, on_batch: Callable[[int], None]) -> None:
-        self.most_waiting, self.on_batch = most_waiting, on_batch
+    def __init__(self, most_waiting: int, batch_rows: int, on_batch: Callable[[int], None]) -> None:
+        self.most_waiting, self.batch_rows, self.on_batch = most_waiting, batch_rows, on_batch
         self.jobs: list[_Job] = []
         self.waiting = 0  # rows
         self.thread = ThreadPoolExecutor(1, "model")
@@ -51,7 +49,7 @@ class Batcher:
         taken: list[_Job] = []
         left, rows = [], 0
         for job in self.jobs:
-            if not taken or (job.key == taken[0].key and rows + len(job.rows) <= BATCH_ROWS):
+            if not taken or (job.key == taken[0].key and rows + len(job.rows) <= self.batch_rows):
                 taken.append(job)
                 rows += len(job.rows)
             else:
@@ -64,7 +62,7 @@ class Batcher:
             started, jobs = time.monotonic(), self._take()
             await self._run(jobs)
             # Those just answered may be back at once. Without them, the clients would form two half batches for good.
-            ended, expected = time.monotonic(), min(BATCH_ROWS, self.waiting + sum(len(job.rows) for job in jobs))
+            ended, expected = time.monotonic(), min(self.batch_rows, self.waiting + sum(len(job.rows) for job in jobs))
             patience = min(MOST_PATIENCE, PATIENCE * (ended - started))
             while expected > max(1, self.waiting) and time.monotonic() < ended + patience:
                 await asyncio.sleep(0.001)

@@ -33,7 +33,7 @@ class Metrics:
         self.requests = Counter("pmtl_requests", "Requests answered.", ["route", "status"], registry=registry)
         self.seconds = Histogram("pmtl_request_seconds", "Time to answer.", ["route"], registry=registry)
         self.batches = Histogram(
-            "pmtl_batch_rows", "Rows in a batch.", buckets=[2**n for n in range(9)], registry=registry
+            "pmtl_batch_rows", "Rows in a batch.", buckets=[2**n for n in range(11)], registry=registry
         )
         self.confidence = Histogram(
             "pmtl_confidence",

@@ -41,7 +41,7 @@ class Words(Settings):
 class Item(Words):
     image: Base64 | None = None
     text: Annotated[dict[Name, Text | None], Field(max_length=100)] = Field(
-        {}, description="The model's other text columns, such as a brand, by name."
+        default_factory=dict, description="The model's other text columns, such as a brand, by name."
     )
 
 

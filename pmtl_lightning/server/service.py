@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Service:
     def __init__(self, model: Model, index: "Index | None", queue: int) -> None:
         self.model, self.index, self.metrics = model, index, Metrics()
-        self.batcher = Batcher(queue, self.metrics.batches.observe)
+        self.batcher = Batcher(queue, model.batch_rows, self.metrics.batches.observe)
         self.metrics.waiting.set_function(lambda: self.batcher.waiting)
         self.text_columns = [plain_name(name) for name in model.columns.text]
         # Compiled code and lazy imports load now, not in the first client's time.
@@ -45,11 +45,8 @@ class Service:
 
     async def predict(self, products: Sequence[Product], asked: Ask) -> list[dict[str, Any]]:
         ask = Ask(min_precision=asked.min_precision, top_k=asked.top_k)
-        answers = (
-            await self.batcher.submit(ask, lambda some: self.model.answer(Batch(some), ask), products)
-            if products
-            else []
-        )
+        work = partial(self.model.answer_together, ask=ask)
+        answers = await self.batcher.submit(ask, work, products) if products else []
         return [self._prediction(answer, ask) for answer in answers]
 
     def _prediction(self, answer: Answer, ask: Ask) -> dict[str, Any]:
