@@ -76,7 +76,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # The other tests start more ranks than a machine may have GPUs, and expect tensors on the CPU.
-    if "gpu" not in config.option.markexpr:
+    if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

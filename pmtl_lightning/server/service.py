@@ -10,7 +10,6 @@ from pmtl_lightning.catalog.products import Product, cell_text, split_either
 from pmtl_lightning.config import Ask, Modality, Search
 from pmtl_lightning.errors import InputError, unknown_name
 from pmtl_lightning.model.answers import NO_PATH, Answer, named
-from pmtl_lightning.model.batch import Batch
 from pmtl_lightning.model.model import Model
 from pmtl_lightning.server.batching import Batcher
 from pmtl_lightning.server.guard import Metrics
@@ -27,7 +26,7 @@ class Service:
         self.metrics.waiting.set_function(lambda: self.batcher.waiting)
         self.text_columns = [plain_name(name) for name in model.columns.text]
         # Compiled code and lazy imports load now, not in the first client's time.
-        self.batcher.thread.submit(model.answer, Batch([Product(0, "", "warm up")]), Ask(min_precision=0.9)).result()
+        self.batcher.thread.submit(model.answer_together, [Product(0, "", "warm up")], Ask(min_precision=0.9)).result()
         if index:
             self.batcher.thread.submit(index.warm_up).result()
 
