@@ -18,9 +18,12 @@ def exiting_on_sigterm() -> Iterator[None]:
     # A library can swallow the exit, or turn it into another error, as an import or a finalizer does.
     deadline = threading.Timer(SECONDS_TO_UNWIND, os._exit, [SIGTERM_STATUS])
     deadline.daemon = True
+    signalled = False  # a second signal can come before the deadline's thread shows that it has started
 
     def handle(*_: object) -> None:
-        if deadline.ident is None:  # a second signal must not cut the cleaning up short
+        nonlocal signalled
+        if not signalled:  # a second signal must not cut the cleaning up short
+            signalled = True
             deadline.start()
             raise SystemExit(SIGTERM_STATUS)
 
@@ -28,6 +31,6 @@ def exiting_on_sigterm() -> Iterator[None]:
     try:
         yield
     finally:
-        if deadline.ident is not None:
+        if signalled:
             raise SystemExit(SIGTERM_STATUS)
         signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
