@@ -1,11 +1,11 @@
 # From the repository's root: docker build -f docker/Dockerfile -t pmtl-stage .
 # PyTorch's wheels carry the CUDA libraries, and the NVIDIA Container Toolkit adds the driver, so the base needs neither.
-FROM debian:12-slim
+FROM python:3.14-slim
 
 # Debian drops a version from its archive with each security update, so pins here would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv tini \
+    && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md /opt/source/

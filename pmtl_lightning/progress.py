@@ -3,11 +3,9 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Self, TypeVar
+from typing import Self
 
 from pmtl_lightning.placement import is_first_rank
-
-T = TypeVar("T")
 
 SECONDS_BETWEEN_LOG_LINES = 20
 SECONDS_BETWEEN_REDRAWS = 0.2
@@ -59,7 +57,7 @@ class Progress:
             say(line)
 
 
-def tracked(items: Iterable[T], label: str, total: int | None = None, unit: str = "rows") -> Iterator[T]:
+def tracked[T](items: Iterable[T], label: str, total: int | None = None, unit: str = "rows") -> Iterator[T]:
     with Progress(label, total, unit) as progress:
         for item in items:
             yield item

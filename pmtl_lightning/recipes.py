@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -17,7 +17,6 @@ from pmtl_lightning.graph import Step, build_graph
 from pmtl_lightning.taxonomy import MAX_DEPTH
 
 Layer = dict[str, Any]
-S = TypeVar("S", bound=BaseModel)
 
 PROJECT_FILE = Path("pmtl.yaml")
 PATH_KEYS = ("table", "taxonomy", "weights", "cache")
@@ -39,7 +38,7 @@ def merge(base: Layer, over: Layer) -> Layer:
     return merged
 
 
-def validate(settings: type[S], values: Any, prefix: str = "") -> S:
+def validate[S: BaseModel](settings: type[S], values: Any, prefix: str = "") -> S:
     try:
         return settings.model_validate(values)
     except ValidationError as invalid:
@@ -150,7 +149,7 @@ class Recipe:
     layers: list[Layer]
 
     @classmethod
-    def resolve(cls, layers: list[Layer]) -> "Recipe":
+    def resolve(cls, layers: list[Layer]) -> Recipe:
         chosen: Layer = reduce(merge, layers, {})
         file = _find(str(chosen.get("recipe", "default")), "recipe", "stages")
         whole = [*_recipe_layers(file, str(chosen.get("profile"))), *layers]

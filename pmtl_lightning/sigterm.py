@@ -29,7 +29,7 @@ class _Exit:
             threading.Thread(target=self._insist, daemon=True).start()
         raise SystemExit(SIGTERM_STATUS)
 
-    def on_unraisable(self, dropped: "sys.UnraisableHookArgs") -> None:
+    def on_unraisable(self, dropped: sys.UnraisableHookArgs) -> None:
         if self.signalled and dropped.exc_type is SystemExit:
             self.unwinding = False
         else:

@@ -100,7 +100,7 @@ class Taxonomy:
                 return known + label[depth:]
         return label
 
-    def cut(self, depth: int) -> "Taxonomy":
+    def cut(self, depth: int) -> Taxonomy:
         """The top `depth` levels. Leaves that are shallower stay leaves."""
         return Taxonomy((leaf[:depth] for leaf in self.leaves), self.ids)
 

@@ -77,7 +77,7 @@ def show_catalog(summary: Mapping[str, Any], *, examples: bool) -> None:
     )
 
 
-def show_run(result: "RunResult") -> None:
+def show_run(result: RunResult) -> None:
     show_catalog(result.catalog, examples=False)
     rows = [
         (
@@ -110,7 +110,7 @@ def _show_comparison(lines: Sequence[Mapping[str, Any]]) -> None:
         _table(["model", "rows", "leaf accuracy, %", "macro-F1"], rows, right=[2, 3])
 
 
-def show_recipes(comparison: "Comparison") -> None:
+def show_recipes(comparison: Comparison) -> None:
     def spread(line: Mapping[str, Any], key: str) -> str:
         deviation = line[f"{key}_sd"]
         return _percent(line[key]) + ("" if deviation is None else f" ±{100 * deviation:.1f}")

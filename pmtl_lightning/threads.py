@@ -3,26 +3,21 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
+from itertools import batched
 
 MOST_THREADS = 32
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while some := list(islice(remaining, size)):
-        yield some
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """As lists, since a tuple means something else as an array's index."""
+    return map(list, batched(items, size, strict=False))
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
-def in_threads(
+def in_threads[T, R](
     work: Callable[[T], R], items: Iterable[T], chunk: int = 16, *, remote: bool = False, most: int = MOST_THREADS
 ) -> Iterator[R]:
     """`map`, in order, and only a little ahead of its reader. `remote` work mostly waits, so it gets more threads."""

@@ -95,7 +95,7 @@ def test_the_promise_holds_on_new_rows_and_evaluate_says_the_same(model, precisi
     assert metrics["leaf_accuracy"] < 0.89
     assert metrics["calibration_error"] < 0.03
     assert precision - 0.005 < delivered(answers, NEW) < 1
-    assert all(map(str.startswith, answers.category, answers.safe_category))
+    assert all(map(str.startswith, answers.category, answers.safe_category, strict=True))
     depths = answers.safe_category.map(lambda path: path.count(">") + bool(path))
     assert (depths == 2).mean() > 0.3
     assert (depths == 1).any()

@@ -45,7 +45,7 @@ def read_photo(photo: Photo) -> bytes:
             photo = storage.read(photo, MAX_PHOTO_BYTES + 1) if isinstance(photo, storage.Remote) else _read_file(photo)
         except ConnectionError:
             raise  # the storage is at fault, and going on would train or answer without photos that exist
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+        except FileNotFoundError, NotADirectoryError, ValueError:
             raise PhotoError("photo_missing") from None
         except PermissionError:
             raise PhotoError("photo_forbidden") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from pmtl_lightning.catalog.products import ProductReader, open_products
 from pmtl_lightning.catalog.storage import located
@@ -12,7 +12,7 @@ from pmtl_lightning.config import Columns
 if TYPE_CHECKING:
     import pandas as pd
 
-Rows: TypeAlias = "str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]"
+type Rows = str | PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 
 def read_rows(
@@ -28,7 +28,7 @@ def read_rows(
     return ProductReader(table, columns, labels=labels, root=root, content=content)
 
 
-def _records(rows: "pd.DataFrame | Iterable[Mapping[str, Any]]") -> list[Mapping[str, Any]]:
+def _records(rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     import numpy as np
     import pandas as pd
 

@@ -114,7 +114,7 @@ def _deepfashion(path: Path) -> DataSet:
                 photo, item, part = line.split()
                 _, gender, folder, _, _ = photo.split("/")
                 parts[part].append((photo, str(top / photo), f"{gender} > {group_of[folder]} > {folder}", item))
-            except (ValueError, KeyError):
+            except ValueError, KeyError:
                 raise InputError(f"{listing}, line {number}: not a line of In-Shop's {DEEPFASHION_LIST}.") from None
     columns = dict.fromkeys(["id", "image", "category", "group"], str)
     return DataSet(columns, {name: rows.__iter__ for name, rows in parts.items()}, [listing])

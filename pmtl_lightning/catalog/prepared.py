@@ -49,7 +49,7 @@ class Prepared:
             for columns in map(pa.RecordBatch.to_pydict, file.iter_batches(ROWS_AT_ONCE)):
                 columns["label"] = [shared.setdefault(own, own) for own in map(tuple, columns["label"])]
                 columns["side"] = [shared.setdefault(own, own) for own in columns["side"]]
-                rows += map(Row, *columns.values())
+                rows += map(Row, *columns.values(), strict=True)
         return cls(rows, Taxonomy.from_json(read_json(folder / TAXONOMY_FILE)))
 
     def on(self, sides: Collection[str]) -> list[int]:

@@ -18,7 +18,7 @@ def _stamp(path: str) -> str:
         return storage.stamp(path)
     try:
         status = os.stat(path)  # noqa: PTH116 - a Path for each photo would double the time
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return ""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 

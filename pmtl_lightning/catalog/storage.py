@@ -9,13 +9,11 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from pmtl_lightning.config import URL, Location
 from pmtl_lightning.errors import InputError
-
-T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_PAUSE_SECONDS = 0.5
@@ -68,7 +66,7 @@ def _store(url: str) -> Any:
         raise InputError(f"{protocol}:// cannot be read here: {error}.") from None
 
 
-def _asking(url: str, request: Callable[[Any], T]) -> T:
+def _asking[T](url: str, request: Callable[[Any], T]) -> T:
     """A missing or forbidden file raises at once. Any other failure is tried again, and then ends the job."""
     from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
 
@@ -127,7 +125,7 @@ def stamp(url: str) -> str:
 
     try:
         return _asking(url, request)
-    except (FileNotFoundError, PermissionError):
+    except FileNotFoundError, PermissionError:
         return ""
 
 

@@ -40,7 +40,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: Model, rows: Rows, spread: Spread = map, by: str | None = None, baseline: "Rows | None" = None
+    model: Model, rows: Rows, spread: Spread = map, by: str | None = None, baseline: Rows | None = None
 ) -> Evaluation:
     found = Evaluation(model.read(rows, labels=True, segment=by))
     theirs = None if baseline is None else read_baseline(baseline, model.columns, model.taxonomy)

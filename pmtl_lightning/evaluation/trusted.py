@@ -35,7 +35,11 @@ def trusting(model: Model, rows: Rows, spread: Spread = map) -> Model:
         contents = zip(*map(batch.keys, sorted(model.scorer.reads)), strict=True)
         items = [product.group or content for product, content in zip(batch.products, contents, strict=True)]
         parts = (items, labels, model.offers(batch), top.leaves.tolist(), top.log_probs.tolist(), batch.were_seen(seen))
-        return [row for row, has_scores in zip(map(_Row, *parts), top.scored.tolist(), strict=True) if has_scores]
+        return [
+            row
+            for row, has_scores in zip(map(_Row, *parts, strict=True), top.scored.tolist(), strict=True)
+            if has_scores
+        ]
 
     labelled = (product for product in model.read(rows, labels=True) if product.label)
     distinct: dict[str, dict[object, _Row]] = defaultdict(dict)

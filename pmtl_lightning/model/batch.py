@@ -31,7 +31,7 @@ class Batch:
         self.features: dict[object, tuple[Any, Tensor]] = {}  # by member, for models that share one
         self.doubtful: tuple[Batch, Tensor] | None = None  # the rows that went through a whole cascade, if not all
 
-    def subset(self, rows: Tensor) -> "Batch":
+    def subset(self, rows: Tensor) -> Batch:
         """With the texts and the encoders' features that are at hand."""
         places = rows.tolist()
         part = Batch([self.products[row] for row in places])

@@ -111,7 +111,7 @@ class Evidence:
 
 
 def evidence_by_offer(
-    top: Top, labels: Labels, offers: Sequence[str], taxonomy: Taxonomy, known: "Calibration | None" = None
+    top: Top, labels: Labels, offers: Sequence[str], taxonomy: Taxonomy, known: Calibration | None = None
 ) -> dict[str, Evidence]:
     """For rows of one set of modalities. Those that lack a part of the text speak for those that have it too."""
     whole, found = offers[0].partition("/")[0], dict[str, Evidence]()

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -31,8 +31,7 @@ from pmtl_lightning.threads import chunks, in_threads
 if TYPE_CHECKING:
     import pandas as pd
 
-Spread: TypeAlias = Callable[..., Iterable[Any]]
-R = TypeVar("R")
+type Spread = Callable[..., Iterable[Any]]
 
 FIRST_BATCH_ROWS = 16
 # A linear model spends much of its time in Python: large batches save calls, and more threads would only wait.
@@ -65,7 +64,7 @@ class Model:
 
     def predict(
         self, rows: Rows, *, min_precision: float | None = None, top_k: int = 1, parent_column: str | None = None
-    ) -> "pd.DataFrame":
+    ) -> "pd.DataFrame":  # noqa: UP037 (pandas loads late, and inspect.signature would look it up)
         """One answer for each row of a DataFrame, a list of dicts or a table file, in the same order."""
         import pandas as pd
 
@@ -93,7 +92,7 @@ class Model:
         scores = self.members[member](batch)
         return Scores(remapping(scores.log_probs), scores.scored) if (remapping := self.manifest.remapping) else scores
 
-    def each_batch(
+    def each_batch[R](
         self, products: Iterable[Product], label: str, work: Callable[[Batch], list[R]], spread: Spread = map
     ) -> Iterator[R]:
         """What `work` makes of each product. `spread` is a `map` that may share the batches out."""

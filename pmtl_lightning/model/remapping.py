@@ -28,7 +28,7 @@ class Remapping:
         ]
         return merged.log_softmax(1) if RETIRED in self.targets else merged
 
-    def then(self, later: "Remapping") -> "Remapping":
+    def then(self, later: Remapping) -> Remapping:
         return Remapping(self.trained, [RETIRED if own == RETIRED else later.targets[own] for own in self.targets])
 
     def to_json(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Scores(NamedTuple):
     scored: Tensor
 
     @classmethod
-    def of(cls, log_probs: Tensor, scored: Tensor) -> "Scores":
+    def of(cls, log_probs: Tensor, scored: Tensor) -> Scores:
         """From the scores of the scored rows alone."""
         if scored.all():
             return cls(log_probs, scored)

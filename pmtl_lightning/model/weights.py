@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -11,9 +11,6 @@ from torch import nn
 from pmtl_lightning.config import Extractor, Level
 from pmtl_lightning.files import link_or_copy, reading_stored
 from pmtl_lightning.networks.encoder import quiet_transformers
-
-S = TypeVar("S", Level, Extractor)
-N = TypeVar("N", bound=nn.Module)
 
 BACKBONE = "encoder.network."
 FAMILIARITY_FILE = "familiarity.safetensors"
@@ -24,7 +21,7 @@ def save_weights(module: nn.Module, path: Path, without: str | tuple[()] = ()) -
     save_file({name: tensor.cpu().contiguous() for name, tensor in state if not name.startswith(without)}, path)
 
 
-def load_weights(module: N, path: Path, without: str | tuple[()] = ()) -> N:
+def load_weights[N: nn.Module](module: N, path: Path, without: str | tuple[()] = ()) -> N:
     kept = {name: tensor for name, tensor in module.state_dict().items() if name.startswith(without)}
     with reading_stored(path):
         module.load_state_dict(kept | load_file(path))
@@ -49,7 +46,9 @@ def save_with_encoder(network: Any, folder: Path, name: str, encoder_in: Path | 
     return dict(settings.model_dump(mode="json"))
 
 
-def load_with_encoder(build: Callable[[S], N], settings: S, folder: Path, name: str) -> N:
+def load_with_encoder[S: (Level, Extractor), N: nn.Module](
+    build: Callable[[S], N], settings: S, folder: Path, name: str
+) -> N:
     own_format = settings.encoder.weights is not None
     if own_format:
         encoder = settings.encoder.model_copy(update={"weights": (folder / name).absolute()})

@@ -36,7 +36,7 @@ def refuse_stale(job: Job, statuses: Sequence[Status]) -> None:
         )
 
 
-def build_stages(job: Job, steps: Sequence[Step], ranks: "Ranks", planner: Planner | None = None) -> None:
+def build_stages(job: Job, steps: Sequence[Step], ranks: Ranks, planner: Planner | None = None) -> None:
     """Every rank calls this. `update` brings a planner of its own."""
     import torch
 

@@ -78,7 +78,7 @@ def _job(recipe: str, stage: str | None, options: Mapping[str, Any]) -> Job:
     return Job.of(stage, **{**options, "recipe": name, "configs": configs})
 
 
-def _compare(runs: Runs, folder: Path, ranks: "Ranks") -> Comparison:
+def _compare(runs: Runs, folder: Path, ranks: Ranks) -> Comparison:
     runs = ranks.on_first(lambda: _checked(runs))
     results: dict[tuple[str, int], RunResult] = {}
     for (name, seed), job in runs.items():

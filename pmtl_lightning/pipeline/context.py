@@ -80,7 +80,7 @@ class Context:
         """For each row, which of a quick model's fits has not seen it."""
         return unseen_fits([row.fold for row in self.prepared.rows])
 
-    def solve(self, work: Callable[["Context"], Record]) -> Record:
+    def solve(self, work: Callable[[Context], Record]) -> Record:
         """Do a quick fit in the first process, while the others wait."""
         alone = self if self.ranks.size == 1 else replace(self, ranks=Ranks(self.ranks.device))
         return self.ranks.on_first(lambda: work(alone))

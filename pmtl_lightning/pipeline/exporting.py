@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pmtl_lightning.catalog.inputs import Rows
 
 
-def export(source: Path, out: Path, onnx: bool, trusted: "Rows | None") -> dict[str, Any]:
+def export(source: Path, out: Path, onnx: bool, trusted: Rows | None) -> dict[str, Any]:
     folder, out = find_model(source), out.resolve()
     if out.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(out):
         raise InputError(f"{out} and the model's own folder overlap. Name another folder.")
@@ -48,7 +48,7 @@ def _require_only_an_export(out: Path) -> None:
         raise InputError(f"{out} holds other files than an export's, which would be lost. Name a new folder.")
 
 
-def _write(folder: Path, draft: Path, onnx: bool, trusted: "Rows | None") -> dict[str, Any]:
+def _write(folder: Path, draft: Path, onnx: bool, trusted: Rows | None) -> dict[str, Any]:
     from pmtl_lightning.model.model import Model
 
     copy_files(folder, model_files(folder), draft, shutil.copyfile)

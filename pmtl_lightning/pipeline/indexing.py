@@ -38,7 +38,7 @@ class Request:
     out: Path
     model: Path | None
     encoder: str | None
-    bridge: "Rows | None"
+    bridge: Rows | None
     data: Data
     force: bool
 

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pmtl_lightning.catalog.output import write_table
 from pmtl_lightning.catalog.sources import Sources
@@ -28,12 +28,8 @@ if TYPE_CHECKING:
     from pmtl_lightning.model.model import Model, Spread
     from pmtl_lightning.training.ranks import Ranks
 
-T = TypeVar("T")
 
-
-def with_model(
-    model: "Path | Model", devices: int | None, root: str | None, work: Callable[["Model", "Ranks"], T]
-) -> T:
+def with_model[T](model: Path | Model, devices: int | None, root: str | None, work: Callable[[Model, Ranks], T]) -> T:
     """A model that is loaded already stays in this process, on its own device."""
     if isinstance(model, Path):
         folder = find_model(model)  # a wrong path is refused before torch loads
@@ -47,14 +43,14 @@ def with_model(
     return work(model, Ranks(model.device))
 
 
-def _load_for(work: Callable[["Model", "Ranks"], T], folder: Path, root: str | None, ranks: "Ranks") -> T:
+def _load_for[T](work: Callable[[Model, Ranks], T], folder: Path, root: str | None, ranks: Ranks) -> T:
     from pmtl_lightning.model.model import Model
 
     return work(Model(folder, ranks.device, root), ranks)
 
 
 def evaluate(
-    rows: "Rows", by: str | None, baseline: "Rows | None", report: Path | None, model: "Model", ranks: "Ranks"
+    rows: Rows, by: str | None, baseline: Rows | None, report: Path | None, model: Model, ranks: Ranks
 ) -> dict[str, Any]:
     from pmtl_lightning.evaluation import evaluate
 
@@ -71,7 +67,7 @@ def evaluate(
     return found.figures
 
 
-def trusting(model: "Model", trusted: "Rows | None", spread: "Spread" = map) -> "Model":
+def trusting(model: Model, trusted: Rows | None, spread: Spread = map) -> Model:
     if trusted is None:
         return model
     from pmtl_lightning.evaluation import trusted as promise
@@ -80,7 +76,7 @@ def trusting(model: "Model", trusted: "Rows | None", spread: "Spread" = map) -> 
 
 
 def predict(
-    rows: "Rows", out: Path, ask: Ask, parent: str | None, trusted: "Rows | None", model: "Model", ranks: "Ranks"
+    rows: Rows, out: Path, ask: Ask, parent: str | None, trusted: Rows | None, model: Model, ranks: Ranks
 ) -> dict[str, int]:
     from pmtl_lightning.model.answers import cells_of, columns_of
 
@@ -112,7 +108,7 @@ def predict(
     return dict(notes)
 
 
-def _request(rows: "Rows", ask: Ask, parent: str | None, model: "Model") -> str:
+def _request(rows: Rows, ask: Ask, parent: str | None, model: Model) -> str:
     """Equal for the same table, model and options. Rows in memory are never known to be the same."""
     if not isinstance(rows, str | PathLike):
         return uuid.uuid4().hex

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
 from pmtl_lightning.config import Machine
 from pmtl_lightning.errors import InputError
@@ -24,13 +24,12 @@ from pmtl_lightning.threads import cores
 if TYPE_CHECKING:
     from pmtl_lightning.training.ranks import Ranks
 
-T = TypeVar("T")
 
 POLL_SECONDS = 0.05
 SECONDS_TO_END = 6
 
 
-def on_ranks(machine: Machine, work: Callable[["Ranks"], T]) -> T:
+def on_ranks[T](machine: Machine, work: Callable[[Ranks], T]) -> T:
     """`work` has to be picklable. Returns what it gave on this node's first rank."""
     place = Placement.current()
     if machine.devices > 1 and place.alone_on_node:
@@ -41,7 +40,7 @@ def on_ranks(machine: Machine, work: Callable[["Ranks"], T]) -> T:
         return work(ranks)
 
 
-def _launch(machine: Machine, node: Placement, work: Callable[["Ranks"], T]) -> T:
+def _launch[T](machine: Machine, node: Placement, work: Callable[[Ranks], T]) -> T:
     count, environment = machine.devices, dict(os.environ)
     environment.setdefault("OMP_NUM_THREADS", str(max(1, cores() // count)))
     environment.update(WORLD_SIZE=str(node.size * count), LOCAL_WORLD_SIZE=str(count))

@@ -24,7 +24,7 @@ def store_model(
     sizes = [taught[leaf] for leaf in range(len(context.taxonomy.leaves))]
     for parent in context.step.inputs if not context.step.depth else ():  # a fusion knows what its members learnt
         theirs = Manifest.load(context.job.folder.stage(parent)).sizes
-        sizes = list(map(max, sizes, theirs))
+        sizes = list(map(max, sizes, theirs, strict=False))
     # A model travels, and a password must not.
     root = None if "@" in urlsplit(data.root or "").netloc else data.root
     Manifest(context.taxonomy, data.columns, description, titles, root, sizes, remapping).save(context.folder)

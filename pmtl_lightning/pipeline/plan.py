@@ -65,7 +65,7 @@ def earlier_rows(run: RunFolder) -> Earlier:
 class Planner:
     """`thorough` is for `run`, which needs the photos opened anyway. `plan` opens them only to compare."""
 
-    def __init__(self, job: Job, *, thorough: bool, like: "Planner | None" = None) -> None:
+    def __init__(self, job: Job, *, thorough: bool, like: Planner | None = None) -> None:
         """`like` has planned on the same data and seed, which spares reading them again."""
         if like:
             self.catalog = like.catalog

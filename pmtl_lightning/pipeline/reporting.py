@@ -63,7 +63,7 @@ def cases_of(folder: Path, rows: Sequence[Row], places: Sequence[int]) -> list[C
         offers = [offer(*row.offered(reads)) for row in own]
         root = torch.tensor([taxonomy.spans[()]] * len(some))
         along = calibration.believe(unseen.top(some), offers, root, taxonomy).along.tolist()
-        cases += map(Case, some, (row.id for row in own), outcomes, along, offers)
+        cases += map(Case, some, (row.id for row in own), outcomes, along, offers, strict=True)
     return cases
 
 

@@ -59,12 +59,12 @@ def run(job: Job) -> RunResult:
     return _result(job, steps, to_build)
 
 
-def run_on(job: Job, ranks: "Ranks") -> RunResult:
+def run_on(job: Job, ranks: Ranks) -> RunResult:
     """Every rank calls this."""
     return finish_on(*ranks.on_first(lambda: _start(job)), ranks)
 
 
-def finish_on(job: Job, steps: Sequence[Step], to_build: list[str], ranks: "Ranks") -> RunResult:
+def finish_on(job: Job, steps: Sequence[Step], to_build: list[str], ranks: Ranks) -> RunResult:
     if remaining := [step for step in steps[1:] if step.name in to_build]:
         build_stages(job, remaining, ranks)
     return ranks.on_first(lambda: _result(job, steps, to_build))

@@ -80,7 +80,7 @@ class RunFolder:
             shutil.rmtree(self.partial(name), ignore_errors=True)
             write_json(self.partial(name) / STARTED_FILE, {"format": RUN_FORMAT, **record})
 
-    def copy_from(self, lender: "RunFolder", name: str) -> None:
+    def copy_from(self, lender: RunFolder, name: str) -> None:
         """Files are linked where that can be done, since none is ever changed in place."""
         lent = lender.finished(name) or {}
         self._refuse_foreign(name)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pmtl_lightning.search.index import Index
 
 
-def searched(index: "Index", score: bool, sheet: str | PathLike[str] | None, query: Mapping[str, Any]) -> Any:
+def searched(index: Index, score: bool, sheet: str | PathLike[str] | None, query: Mapping[str, Any]) -> Any:
     from pmtl_lightning.search import scoring
     from pmtl_lightning.search.sheet import with_sheet
 

@@ -89,7 +89,7 @@ class Index:
         text: str | None = None,
         image: Any = None,
         id: str | None = None,
-        queries: "Rows | None" = None,
+        queries: Rows | None = None,
         by: Modality | None = None,
         columns: Columns | None = None,
         strict: bool = False,
@@ -170,7 +170,7 @@ class Index:
         return self.gallery.spans[under]
 
     def _stream(
-        self, products: Iterable[Product], by: Modality, settings: Search, own_rows: "_OwnRows"
+        self, products: Iterable[Product], by: Modality, settings: Search, own_rows: _OwnRows
     ) -> Iterator[Answer]:
         with Progress("Searching", unit="queries") as progress:
             for some in chunks(products, QUERIES_AT_ONCE):
@@ -194,7 +194,7 @@ class Index:
         query = Product(0, wanted, title, photos=(self.gallery.thumbnail(row),), label=tuple(category))
         return Answer(query, [hit for hit in hits if hit[0] != row][: settings.k], row)
 
-    def _batch(self, batch: Batch, by: Modality, settings: Search, own: "_OwnRows | None") -> list[Answer]:
+    def _batch(self, batch: Batch, by: Modality, settings: Search, own: _OwnRows | None) -> list[Answer]:
         own_rows: list[int | None] = [None] * len(batch.products)
         if by == self.holds:
             vectors, present = self.encoders.embed(batch, by)

@@ -58,7 +58,7 @@ class Vectors:
         self.lists: _Lists | None = _Lists(folder) if (folder / LISTS_FILE).exists() else None
 
     @classmethod
-    def finish(cls, folder: Path, before: "Vectors | None" = None) -> Self:
+    def finish(cls, folder: Path, before: Vectors | None = None) -> Self:
         """Make searchable the `VECTORS_FILE` in a folder. `before` is an earlier version of the same gallery."""
         vectors = np.load(folder / VECTORS_FILE, mmap_mode="r")
         if len(vectors) > EXACT_UP_TO:

@@ -19,7 +19,7 @@ class _Job:
     key: Hashable
     work: Callable[[list[Any]], Sequence[Any]]
     rows: Sequence[Any]
-    done: "asyncio.Future[Sequence[Any]]"
+    done: asyncio.Future[Sequence[Any]]
 
 
 class Batcher:

@@ -28,7 +28,7 @@ def listen(settings: Serving) -> socket.socket:
         raise InputError(f"Cannot listen on {settings.host}, port {settings.port}: {cause}.") from None
 
 
-def server_on(listener: socket.socket, model: "Model", index: "Index | None", settings: Serving) -> "Server":
+def server_on(listener: socket.socket, model: Model, index: Index | None, settings: Serving) -> Server:
     import uvicorn
 
     from pmtl_lightning.server.app import make_app

@@ -16,7 +16,7 @@ MOST_HITS = 100
 def _decoded(text: Any) -> bytes:
     try:
         return binascii.a2b_base64(text.replace("\n", "").replace("\r", ""), strict_mode=True)
-    except (ValueError, AttributeError):
+    except ValueError, AttributeError:
         raise ValueError("a photo is its file's bytes in base64. Paths and URLs are never read") from None
 
 

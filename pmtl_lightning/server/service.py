@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Service:
-    def __init__(self, model: Model, index: "Index | None", queue: int) -> None:
+    def __init__(self, model: Model, index: Index | None, queue: int) -> None:
         self.model, self.index, self.metrics = model, index, Metrics()
         self.batcher = Batcher(queue, model.batch_rows, self.metrics.batches.observe)
         self.metrics.waiting.set_function(lambda: self.batcher.waiting)

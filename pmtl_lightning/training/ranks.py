@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -20,9 +20,6 @@ from pmtl_lightning.progress import say
 from pmtl_lightning.threads import chunks
 from pmtl_lightning.training.alarm import Alarm, Report, print_failure
 from pmtl_lightning.training.batches import share_of
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Ranks wait this long for work that only the first one does. A rank that fails ends the wait at once.
 PATIENCE = timedelta(days=7)
@@ -42,18 +39,18 @@ class Ranks:
     def first(self) -> bool:
         return self.rank == 0
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_first[T](self, work: Callable[[], T]) -> T:
         """Do the work on the first rank while the others wait. All get its result."""
         outcome: list[Any] = [work() if self.first else None]
         if self.size > 1:
             dist.broadcast_object_list(outcome, src=0, group=self.control)
         return outcome[0]
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part. Nothing is padded, so no item is counted twice."""
         return items[share_of(len(items), self.rank, self.size)]
 
-    def gather(self, part: list[T]) -> list[T]:
+    def gather[T](self, part: list[T]) -> list[T]:
         """All ranks' parts in rank order, which undoes `share`."""
         if self.size == 1:
             return part
@@ -66,7 +63,7 @@ class Ranks:
         """`map` over a stream that every rank reads. The ranks take its items in turn, and all get every result."""
         return self._in_turn if self.size > 1 else map
 
-    def _in_turn(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    def _in_turn[T, R](self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         for turn in chunks(items, self.size):
             yield from self.gather([work(item) for item in turn[self.rank : self.rank + 1]])
 

@@ -44,7 +44,7 @@ class Tracker:
     run: Any = None
     prefix: str = ""
 
-    def under(self, name: str) -> "Tracker":
+    def under(self, name: str) -> Tracker:
         return Tracker(self.run, f"{self.prefix}{name}/")
 
     @_surviving()
